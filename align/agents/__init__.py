@@ -1,0 +1,62 @@
+"""A file for each classic algorithm, from the bandit to SAC. Each is a `Learner`, which a loop of your own can step."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from align.agents.a2c import A2C
+from align.agents.actor_critic import ActorCritic
+from align.agents.bandit import EpsilonGreedy
+from align.agents.ddpg import DDPG
+from align.agents.dqn import DQN
+from align.agents.parts.agent import FORMAT, Agent
+from align.agents.ppo import PPO
+from align.agents.q_learning import QLearning
+from align.agents.reinforce import Reinforce
+from align.agents.sac import SAC
+from align.agents.td3 import TD3
+from align.agents.trpo import TRPO
+from align.errors import UserError, first_line
+from align.options import AgentOptions, resolve
+
+__all__ = ["Agent", "load_agent", "make_agent"]
+
+ALGORITHMS: dict[str, type[Agent[Any]]] = {
+    "bandit": EpsilonGreedy,
+    "q-learning": QLearning,
+    "dqn": DQN,
+    "reinforce": Reinforce,
+    "actor-critic": ActorCritic,
+    "a2c": A2C,
+    "trpo": TRPO,
+    "ppo": PPO,
+    "ddpg": DDPG,
+    "td3": TD3,
+    "sac": SAC,
+}
+
+
+def make_agent(options: AgentOptions) -> Agent[Any]:
+    return ALGORITHMS[options.algorithm](options)
+
+
+def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
+    """A trained agent from its run folder, on the CPU. The functions that it was trained with are not loaded."""
+    folder = Path(run) / "model" if (Path(run) / "model").is_dir() else Path(run)
+    if not (folder / "agent.json").is_file():
+        raise UserError(f"{run} is not the folder of a finished align agent run.")
+    try:
+        saved = json.loads((folder / "agent.json").read_bytes())
+        if saved["format"] > FORMAT:
+            raise UserError(f"{run} was saved by a later align. Upgrade to read it.")
+        options = {
+            name: value for name, value in saved["options"].items() if name not in ("command", "loss", "advantage")
+        }
+        agent = make_agent(resolve(AgentOptions, options | {"device": "cpu", "tuned": False} | changes))
+        agent.load_weights(folder)
+    except UserError:
+        raise
+    except Exception as error:  # whatever a damaged file makes its reader raise
+        raise UserError(f"{folder} is damaged: {first_line(error)}") from error
+    return agent

@@ -1,0 +1,140 @@
+"""What makes an algorithm a `Learner`: counting steps, seeding, evaluating, saving and loading."""
+
+import statistics
+from abc import ABC, abstractmethod
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from align.agents.parts.environments import Environments, Transitions
+from align.files import to_json
+from align.hardware import pick_device
+from align.options import AgentOptions, as_recipe
+from align.records import Metrics
+from align.seeds import generator, seeded_torch
+
+FORMAT = 1
+SIDE_BY_SIDE = 20  # episodes, in evaluation
+LONGEST_EPISODE = 30_000  # steps in evaluation, where an environment has no limit of its own
+
+Kind = TypeVar("Kind", bound=AgentOptions)
+
+
+class Agent(nn.Module, ABC, Generic[Kind]):
+    """Everything learned is a parameter or a buffer, so target networks and normalisers are saved with the rest."""
+
+    def __init__(self, options: Kind) -> None:
+        super().__init__()
+        self.options, self.device = options, pick_device(options.device)
+        count = min(getattr(options, "envs", 1), options.steps)
+        self.envs = Environments(options, count)
+        self.spaces = self.envs.spaces
+        self.done, self.steps = 0, options.steps // count * count
+        self.facts: Metrics = {"observations": str(self.spaces.observation), "actions": str(self.spaces.action)}
+        with seeded_torch(options.seed):
+            self.build()
+        self.to(self.device)
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the tables or networks, and their optimisers."""
+
+    @abstractmethod
+    def learn(self) -> Metrics:
+        """Act for a rollout or an episode, and learn from it."""
+
+    @abstractmethod
+    def best_actions(self, observations: Tensor) -> Tensor:
+        """What the agent would do if it were not exploring."""
+
+    @abstractmethod
+    def values(self, observations: Tensor) -> Tensor:
+        """What the agent thinks these states are worth."""
+
+    def step(self) -> Metrics:
+        """Random draws are keyed by the steps done, so a resumed run repeats an unbroken one."""
+        began, self.random = self.done, generator(self.options.seed, "agent", self.done)
+        with seeded_torch(int(self.random.integers(2**63)), self.device):
+            metrics = self.learn()
+        if self.envs.finished:
+            returns, lengths = zip(*self.envs.finished, strict=True)
+            metrics |= {
+                "return": statistics.fmean(returns),
+                "length": statistics.fmean(lengths),
+                "episodes": len(returns),
+            }
+            self.envs.finished.clear()
+        every, target = self.options.eval_every, self.options.stop_at
+        if target is not None and self.done // every > began // every:
+            metrics["eval_return"] = self._trial_return(target)
+            if metrics["eval_return"] >= target:
+                self.steps = self.done
+        return metrics
+
+    def _trial_return(self, target: float) -> float:
+        """A few episodes first, since most trials fail."""
+        few = statistics.fmean(self.play(min(10, self.options.eval_episodes), f"screening {self.done}"))
+        return statistics.fmean(self.play(self.options.eval_episodes, f"trial {self.done}")) if few >= target else few
+
+    def interact(self, actions: Any, running: Any = None) -> Transitions:
+        self.done += len(actions) if running is None else int(running.sum())
+        return self.envs.step(actions, running)
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    @torch.no_grad()
+    def act(self, observation: Any) -> Any:
+        """The best action for one of the environment's own observations, in the environment's own terms."""
+        return self.spaces.act(self.best_actions(self.tensor(self.spaces.observe(observation)[None]))[0].cpu().numpy())
+
+    @torch.no_grad()
+    def play(self, episodes: int, purpose: str = "evaluation") -> list[float]:
+        """Each environment plays a set number of episodes: taking the first to end would favour short ones."""
+        count = min(episodes, SIDE_BY_SIDE)
+        limit = (
+            {}
+            if self.envs.envs[0].spec and self.envs.envs[0].spec.max_episode_steps
+            else {"max_episode_steps": LONGEST_EPISODE}
+        )
+        with closing(Environments(self.options, count, purpose, **limit)) as envs:
+            left = np.array([len(share) for share in np.array_split(range(episodes), count)])
+            while left.any():
+                step = envs.step(self.best_actions(self.tensor(envs.observations)).cpu().numpy(), left > 0)
+                left -= step.terminated | step.truncated
+            return [total for total, _ in envs.finished]
+
+    def evaluate(self) -> Metrics:
+        returns = self.play(self.options.eval_episodes)
+        return {
+            "return": statistics.fmean(returns),
+            "return_spread": statistics.pstdev(returns),
+            "episodes": len(returns),
+        }
+
+    def _stateful(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
+
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+        parts = {name: part.state_dict() for name, part in self._stateful().items()}
+        return {"done": self.done, "steps": self.steps, "weights": super().state_dict(), **parts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
+        self.done, self.steps = state["done"], state["steps"]
+        super().load_state_dict(state["weights"])
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+
+    def export(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(super().state_dict(), folder / "agent.safetensors")
+        description = {"format": FORMAT, "options": as_recipe(self.options)}
+        (folder / "agent.json").write_text(to_json(description, indent=2), encoding="utf-8")
+
+    def load_weights(self, folder: Path) -> None:
+        super().load_state_dict(safetensors.torch.load_file(folder / "agent.safetensors"))

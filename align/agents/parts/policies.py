@@ -1,0 +1,78 @@
+"""A stochastic policy with its critic, and the running statistics that normalise what they see."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+
+from align import rl
+from align.agents.parts.networks import orthogonal, trunk
+from align.agents.parts.spaces import Spaces
+
+
+class ActorAndCritic(nn.Module):
+    """Discrete actions get a softmax. Continuous ones get a Gaussian, whose spread does not depend on the state."""
+
+    def __init__(self, spaces: Spaces, widths: Sequence[int], shared: bool) -> None:
+        super().__init__()
+
+        def body() -> nn.Module:
+            return orthogonal(trunk(spaces.shape, widths, nn.ReLU if spaces.pixels else nn.Tanh))
+
+        self.trunk = body() if shared else nn.Identity()
+        self.actor = nn.Sequential(*[body()] * (not shared), orthogonal(nn.Linear(widths[-1], spaces.actions), 0.01))
+        self.critic = nn.Sequential(*[body()] * (not shared), orthogonal(nn.Linear(widths[-1], 1), 1.0))
+        self.log_std = None if spaces.discrete else nn.Parameter(torch.full((spaces.actions,), -0.5))
+
+    def forward(self, observations: Tensor) -> tuple[Distribution, Tensor]:
+        features = self.trunk(observations)
+        return self._distribution(features), self.critic(features)[..., 0]
+
+    def policy(self, observations: Tensor) -> Distribution:
+        return self._distribution(self.trunk(observations))
+
+    def value(self, observations: Tensor) -> Tensor:
+        return self.critic(self.trunk(observations))[..., 0]
+
+    def _distribution(self, features: Tensor) -> Distribution:
+        if self.log_std is None:
+            return Categorical(logits=self.actor(features), validate_args=False)
+        return Independent(
+            Normal(self.actor(features), self.log_std.exp(), validate_args=False), 1, validate_args=False
+        )
+
+
+def entropy(policy: Distribution) -> Tensor:
+    return rl.entropy(policy.logits) if isinstance(policy, Categorical) else policy.entropy()
+
+
+class Moments(nn.Module):
+    """The mean and variance of everything observed so far. Until then, 0 and 1."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        for name, start in (
+            ("count", torch.tensor(1e-4)),
+            ("mean", torch.zeros(shape)),
+            ("variance", torch.ones(shape)),
+        ):
+            self.register_buffer(name, start.double())
+
+    def observe(self, batch: Tensor) -> None:
+        variance, mean = torch.var_mean(batch.double(), 0, correction=0)
+        self.count += len(batch)
+        share, shift = len(batch) / self.count, mean - self.mean
+        self.mean += share * shift
+        self.variance += share * (variance - self.variance + (1 - share) * shift.square())
+
+    @property
+    def spread(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt().float()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean.float()) / self.spread).clamp(-10, 10)

@@ -1,0 +1,93 @@
+"""Making a Gymnasium environment, and translating its observations and actions to and from an agent's."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces, wrappers
+
+import align.envs  # noqa: F401  (registers ours)
+from align.errors import UserError, first_line
+from align.options.agents import AGENTS, Actions, AgentOptions
+
+FRAME, STACK = (84, 84), 4
+EXTRAS = {"box2d": "box2d", "ale_py": "atari", "cv2": "atari", "opencv": "atari", "pygame": "render"}
+
+
+def make_env(options: AgentOptions, **keywords: Any) -> gymnasium.Env[Any, Any]:
+    """Pictures become stacks of four 84x84 grey frames, as in Mnih et al. 2015."""
+    keywords = options.env_options | keywords
+    try:
+        if is_atari(options.env):
+            gymnasium.register_envs(__import__("ale_py"))
+            env = gymnasium.make(options.env, **{"frameskip": 1, **keywords})
+            return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), STACK)
+        env = gymnasium.make(options.env, **{"disable_env_checker": True, **keywords})
+        if not _is_picture(env.observation_space):
+            return env
+        if len(env.observation_space.shape or ()) == 3:
+            env = wrappers.GrayscaleObservation(env)
+        if env.observation_space.shape != FRAME:
+            env = wrappers.ResizeObservation(env, FRAME)
+        return wrappers.FrameStackObservation(env, STACK)
+    except Exception as error:  # an environment's constructor can fail in any way
+        raise UserError(f"--env {options.env}: {explain(error)}") from error
+
+
+def explain(error: Exception) -> str:
+    missing = isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled)
+    extra = next((extra for word, extra in EXTRAS.items() if missing and word in str(error).lower()), None)
+    if extra:
+        return f'it needs the {extra} extra. In align\'s folder: pip install ".[{extra}]"'
+    return first_line(error).partition(" was raised from the environment creator")[0]
+
+
+def is_atari(name: str) -> bool:
+    return name.startswith("ALE/") or "NoFrameskip" in name
+
+
+def _is_real_box(space: gymnasium.Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+
+
+def _is_picture(space: gymnasium.Space[Any]) -> bool:
+    shape = space.shape or ()
+    return space.dtype == np.uint8 and len(shape) >= 2 and shape[2:] in ((), (3,)) and min(shape[:2]) >= 32
+
+
+class Spaces:
+    """An agent sees flat floats, or a stack of frames as bytes. It acts by an index from 0, or numbers in [-1, 1]."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], options: AgentOptions) -> None:
+        self.observation: Any = env.observation_space
+        self.action: Any = env.action_space
+        self.pixels = self.observation.shape == (STACK, *FRAME) and self.observation.dtype == np.uint8
+        self.discrete = isinstance(self.action, spaces.Discrete)
+        if not self.observation.is_np_flattenable:
+            raise UserError(f"{options.env}'s observations, {self.observation}, have no fixed size.")
+        if not self.discrete and not _is_real_box(self.action):
+            raise UserError(f"{options.env}'s actions are {self.action}. The agents take Discrete or Box actions.")
+        kind: Actions = "discrete" if self.discrete else "continuous"
+        if kind not in options.actions:
+            fitting = ", ".join(name for name, agent in AGENTS.items() if kind in agent.actions)
+            raise UserError(
+                f"{options.env} has {kind} actions, which {options.algorithm} cannot take. These can: {fitting}."
+            )
+        if not self.discrete and not spaces.Box.is_bounded(self.action):
+            raise UserError(f"{options.env}'s actions, {self.action}, need finite bounds.")
+        self.shape: tuple[int, ...] = (STACK, *FRAME) if self.pixels else (spaces.flatdim(self.observation),)
+        self.actions = spaces.flatdim(self.action)  # how many there are, or how many numbers make one
+
+    def observe(self, observation: Any) -> Any:
+        if self.pixels:
+            return observation
+        flat = (
+            observation if isinstance(self.observation, spaces.Box) else spaces.flatten(self.observation, observation)
+        )
+        return np.asarray(flat, dtype=np.float32).reshape(-1)
+
+    def act(self, action: Any) -> Any:
+        if self.discrete:
+            return int(action) + int(self.action.start)
+        low, high = self.action.low, self.action.high
+        return (low + (np.reshape(action, low.shape) + 1) / 2 * (high - low)).astype(low.dtype).clip(low, high)

@@ -1,0 +1,46 @@
+"""PPO (Schulman et al. 2017): many small updates on each rollout, with a loss that gains nothing by moving far.
+
+Its advantages and policy loss are the very ones that train language models. To a user's loss, each step is a reply of
+one token, and the reference is the starting policy.
+"""
+
+import statistics
+
+import torch
+
+from align import rl
+from align.agents.parts.networks import target_of
+from align.agents.parts.on_policy import OnPolicyAgent
+from align.agents.parts.policies import entropy
+from align.objectives import Objective
+from align.options.agents import PPOAgentOptions
+from align.records import Metrics
+
+
+class PPO(OnPolicyAgent[PPOAgentOptions]):
+    def build(self) -> None:
+        super().build()
+        self.objective, self.reference = Objective(self.options), target_of(self.network)
+
+    def learn(self) -> Metrics:
+        options, losses = self.options, []
+        if options.clip_decay:
+            self.objective.clip = options.clip * rl.linear_decay(self.done, options.steps)
+        rollout = self.collect(options.horizon)
+        one_group = torch.zeros(len(self.envs.envs), dtype=torch.long, device=self.device)
+        advantages = rollout.flat(self.objective.advantages(rollout.episodes, one_group))
+        returns = rollout.flat(rollout.episodes.gae(options.gamma, options.lam)[1])
+        ref_logp = self.reference.policy(rollout.observations).log_prob(rollout.actions)
+
+        for rows in self.minibatches(len(returns), options.epochs, options.minibatches):
+            policy, values = self.network(rollout.observations[rows])
+            logp = policy.log_prob(rollout.actions[rows])
+            steps = [x[:, None] for x in (logp, rollout.logp[rows], ref_logp[rows], entropy(policy), advantages[rows])]
+            loss = self.objective.loss(*steps, mask=torch.ones_like(steps[0], dtype=torch.bool)).mean()  # type: ignore[misc]
+            loss = loss + options.value_coef * rl.value_loss(values, returns[rows]).mean()
+            losses.append(self.descent.minimise(loss, self.done))
+        return {
+            "loss": statistics.fmean(losses),
+            "update_kl": float(rl.kl_estimate(rollout.logp[rows], logp.detach(), "k3").mean()),
+            "explained_variance": float(rl.explained_variance(rollout.flat(rollout.episodes.values), returns)),
+        }

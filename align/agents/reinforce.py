@@ -1,0 +1,27 @@
+"""REINFORCE (Williams 1992): make each action likelier in proportion to the return that followed it.
+
+A baseline leaves the gradient's mean as it is, and lowers its variance. Nothing is bootstrapped, so an episode that a
+time limit cuts counts only what it earned.
+"""
+
+from torch import Tensor
+
+from align import rl
+from align.agents.parts.on_policy import OnPolicyAgent, Rollout
+from align.options.agents import ReinforceOptions
+from align.records import Metrics
+
+
+class Reinforce(OnPolicyAgent[ReinforceOptions]):
+    def learn(self) -> Metrics:
+        return {"loss": self.descent.minimise(self.loss(self.collect(horizon=None)), self.done)}
+
+    def loss(self, rollout: Rollout) -> Tensor:
+        episodes = rollout.episodes
+        returns = rollout.flat(
+            rl.discounted_returns(episodes.rewards, episodes.terminated | episodes.truncated, self.options.gamma)
+        )
+        policy, values = self.network(rollout.observations)
+        weights = returns - values.detach() if self.options.baseline else returns
+        # Without a baseline the critic still learns, so that its values can be drawn, but it steers nothing.
+        return (self.policy_gradient_loss(policy, rollout.actions, weights) + rl.value_loss(values, returns)).mean()

@@ -1,0 +1,118 @@
+"""The properties that need no training: each takes the functions through a small made-up batch."""
+
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from align.checks.verdict import require
+from align.objectives import Episodes, Objective
+from align.options import CheckOptions, resolve
+from align.options.shared import Clipping
+
+ACTIONS, DEPTH, STOP = 3, 3, 2  # the tree of episodes: action 2 ends one early
+TOLERANCE = 1e-4
+
+
+def _objective(given: dict[str, Any]) -> tuple[Objective, torch.Generator]:
+    options = resolve(CheckOptions, given)
+    functions = Clipping(loss=options.loss, advantage=options.advantage, settings=options.settings)
+    return Objective(functions), torch.Generator().manual_seed(options.seed)
+
+
+def _slopes(objective: Objective, log_ratio: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
+    """How the summed loss changes with each token's log-probability. The reference is the policy, so KL terms rest."""
+    old = torch.full_like(log_ratio, -1.1)
+    logp = (old + log_ratio).requires_grad_()
+    losses = objective.loss(logp, old, logp.detach(), torch.ones_like(old), advantages, mask)
+    return torch.autograd.grad(losses[mask].sum(), logp)[0]
+
+
+def _advantages(objective: Objective, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    episodes = Episodes.of_replies(rewards * mask, values * mask, mask)
+    return objective.advantages(episodes, torch.zeros(len(mask), dtype=torch.long))
+
+
+def _batch(random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-ratios, advantages and a mask, for replies of every length from 1 to 6."""
+    mask = torch.arange(6) < torch.tensor([3, 6, 1, 4, 2, 5])[:, None]
+    log_ratio, advantages = torch.randn(2, 6, 6, generator=random)
+    return log_ratio * 0.15 * mask, advantages * mask, mask
+
+
+def gradient(**given: Any) -> str:
+    """At ratio 1, the update points along the exact policy gradient. Its length is free, as it is to Adam.
+
+    The batch lists every action sequence of a small tree, so it is the uniform policy's exact distribution, and the
+    critic's values are exact.
+    """
+    objective, random = _objective(given)
+    actions = torch.tensor(list(product(range(ACTIONS), repeat=DEPTH)))
+    mask = F.pad((actions[:, :-1] == STOP).cumsum(1) == 0, (1, 0), value=True)
+    states = torch.zeros_like(actions)
+    for t in range(1, DEPTH):
+        states[:, t] = states[:, t - 1] * ACTIONS + actions[:, t - 1] + 1
+    logits = torch.zeros(int(states.max()) + 1, ACTIONS, requires_grad=True)
+    rewards = torch.randn(logits.shape, generator=random)[states, actions] * mask
+    to_go = rewards.flip(1).cumsum(1).flip(1)
+    values = torch.zeros(len(logits)).scatter_reduce(0, states.flatten(), to_go.flatten(), "mean", include_self=False)[
+        states
+    ]
+
+    logp = logits.log_softmax(1)[states, actions]
+    (exact,) = torch.autograd.grad((logp.sum(1).exp() * rewards.sum(1)).sum(), logits, retain_graph=True)
+    slopes = _slopes(objective, torch.zeros_like(rewards), _advantages(objective, rewards, values, mask), mask)
+    (found,) = torch.autograd.grad(logp, logits, -slopes * mask)
+    gap = float((F.normalize(found.flatten(), dim=0) - F.normalize(exact.flatten(), dim=0)).norm())
+    cosine = float(F.cosine_similarity(found.flatten(), exact.flatten(), 0))
+    require(gap <= TOLERANCE, f"the update's cosine with the exact policy gradient is {cosine:.4f}, not 1")
+    return f"the update's direction is within {max(gap, 1e-7):.0e} of the exact policy gradient's"
+
+
+def clipping(**given: Any) -> str:
+    """A ratio far along the way that its advantage wants is pushed no further. One far the other way comes back."""
+    objective, _ = _objective(given)
+    mask = torch.ones(1, 3, dtype=torch.bool)
+    for advantage, ratio in product((1.0, -1.0), (2.0, 0.5)):
+        slopes = _slopes(objective, torch.full((1, 3), ratio).log(), torch.full((1, 3), advantage), mask)
+        push, where = float(-slopes.mean() * advantage), f"at ratio {ratio} and advantage {advantage:+g}"
+        if (ratio > 1) == (advantage > 0):
+            require(push <= TOLERANCE, f"{where}, the loss still pushes the ratio away from 1")
+        else:
+            require(push > TOLERANCE, f"{where}, the loss does not pull the ratio back")
+    return "ratios of 2 and 0.5 are held where they gain, and pulled back where they lose"
+
+
+def masking(**given: Any) -> str:
+    """Every token inside the mask counts, and nothing outside it does."""
+    objective, random = _objective(given)
+    log_ratio, advantages, mask = _batch(random)
+    resting = _slopes(objective, torch.zeros_like(log_ratio), mask.float(), mask)
+    require((resting[mask] != 0).all(), "a token inside the mask gets no gradient")
+    require((resting[~mask] == 0).all(), "a token outside the mask gets a gradient")
+
+    def littered(x: Tensor) -> Tensor:
+        return torch.where(wide, F.pad(x, (0, 3)), torch.randn(wide.shape, generator=random))
+
+    wide, clean = F.pad(mask, (0, 3)), _slopes(objective, log_ratio, advantages, mask)
+    found = _slopes(objective, littered(log_ratio), littered(advantages), wide)
+    require(
+        torch.allclose(found[wide], clean[mask], atol=TOLERANCE), "the loss changes with what lies outside the mask"
+    )
+    return "padding of any width and content changes nothing"
+
+
+def micro_batches(**given: Any) -> str:
+    """A reply's gradient is the same in any micro-batch, so that memory settings cannot change the result."""
+    objective, random = _objective(given)
+    batch = _batch(random)
+    whole = _slopes(objective, *batch)
+    for size in (1, 4):
+        parts = torch.cat([_slopes(objective, *part) for part in zip(*(x.split(size) for x in batch), strict=True)])
+        require(
+            torch.allclose(parts[batch[2]], whole[batch[2]], atol=TOLERANCE),
+            "a reply's gradient depends on its micro-batch. Statistics over replies belong in --advantage",
+        )
+    return "micro-batches of 1, 4 and 6 replies give the same gradient"

@@ -1,0 +1,32 @@
+"""The `align` command: parse the arguments, call the command's function, and print what came of it."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from align import commands
+from align.cli.allocator import keep_freed_memory
+from align.cli.parser import parse
+from align.cli.results import show
+from align.errors import UserError
+from align.options import resolve
+from align.terminal import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        kind, given = parse(sys.argv[1:] if arguments is None else arguments)
+        options = resolve(kind, given)  # a mistyped option is refused before torch loads
+        if arguments is None:  # the process is ours
+            keep_freed_memory()
+        result = commands.function(kind.command)(**given)
+        show(options, result)
+        return 0 if getattr(result, "passed", True) else 1
+    except UserError as error:
+        print(f"align: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader of our output has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

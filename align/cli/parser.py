@@ -1,0 +1,97 @@
+"""The command line, built from the options' declarations. Values stay text here: the options read and check them."""
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
+
+from align.errors import UserError, suggest
+from align.options import COMMANDS
+from align.options.agents import AGENTS, AgentOptions, agent_kind
+from align.options.recipes import flag, read_recipe
+from align.options.shared import Options
+
+POSITIONAL = {"data": "data", "agent": "algorithm"}  # by command, the option that needs no flag
+SEVERAL = ("data", "eval_data")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def parse(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:
+    """The command, and only the options that were typed, so that they can override a recipe."""
+    command = arguments[0] if arguments else "--help"
+    if command.startswith("-"):
+        _top_parser().parse_args([command])
+    if command not in COMMANDS:
+        raise UserError(f"There is no command {command}.{suggest(command, COMMANDS)} See align --help.")
+    kind = exact = COMMANDS[command]
+    if kind is AgentOptions:  # its options depend on the algorithm, which a recipe may name
+        first = _Parser(prog="align agent", add_help=False, allow_abbrev=False)
+        first.add_argument("--recipe")
+        recipe = first.parse_known_args(arguments[1:])[0].recipe
+        named = [word for word in arguments[1:2] if not word.startswith("-")] or [
+            word for word in arguments if word in AGENTS
+        ]
+        algorithm = named[0] if named else read_recipe(recipe).get("algorithm") if recipe else None
+        exact = agent_kind(algorithm) if algorithm or not {"-h", "--help"} & set(arguments) else kind
+    given, unknown = _command_parser(exact).parse_known_args(arguments[1:])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise UserError(f"align {exact.title()} has no option {word}.{suggest(word, map(flag, exact.model_fields))}")
+    return kind, {name: value for name, value in vars(given).items() if value not in (None, [])}
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="align", description="Align language models with feedback, on one machine.")
+    parser.add_argument("--version", action="version", version=f"align {version('align-rlhf')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, kind in COMMANDS.items():
+        commands.add_parser(name, help=kind.__doc__)
+    return parser
+
+
+def _command_parser(kind: type[Options]) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"align {kind.command}", usage="%(prog)s [options]", description=kind.__doc__, allow_abbrev=False
+    )
+    needed = parser.add_argument_group("required, here or in the recipe")
+    optional = parser.add_argument_group("optional")
+    optional.add_argument(
+        "--recipe", metavar="FILE", help="A YAML file of these options. The command line overrides it."
+    )
+    for name, field in ordered_fields(kind).items():
+        settings: dict[str, Any] = {"help": describe(field).replace("%", "%%")}
+        if POSITIONAL.get(kind.command) == name:
+            parser.usage = f"%(prog)s {name.upper()} [options]"
+            needed.add_argument(name, metavar=name.upper(), nargs="*" if name in SEVERAL else "?", **settings)
+            continue
+        if field.annotation is bool:
+            settings["action"] = argparse.BooleanOptionalAction
+        else:
+            settings |= {
+                "metavar": name.rpartition("_")[2].upper(),
+                **({"nargs": "+", "action": "extend"} if name in SEVERAL else {}),
+            }
+        (needed if field.is_required() else optional).add_argument(flag(name), **settings)
+    return parser
+
+
+def ordered_fields(kind: type[Options]) -> dict[str, FieldInfo]:
+    """The required options, then the command's own, then those that it shares."""
+    own = list(kind.__annotations__)
+    return dict(sorted(kind.model_fields.items(), key=lambda item: (not item[1].is_required(), item[0] not in own)))
+
+
+def describe(field: FieldInfo) -> str:
+    shown = not field.is_required() and field.default not in (None, {}, []) and field.default is not False
+    default = (
+        field.default.as_posix()
+        if hasattr(field.default, "as_posix")
+        else str(field.default).lower().strip("[]").replace(" ", "")
+    )
+    return f"{field.description}" + (f" Default: {default}." if shown else "")

@@ -1,0 +1,24 @@
+"""A function for each command. Each takes the command's options as keywords, and `recipe`, a YAML file of them."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+# By command, its module here and its function. A module loads only when its command runs, since most need torch.
+FUNCTIONS = {
+    "quickstart": ("quickstart", "quickstart"),
+    "data": ("inspection", "inspect_data"),
+    "reward": ("training", "train_reward"),
+    "ppo": ("training", "train_ppo"),
+    "pairs": ("rows", "make_pairs"),
+    "score": ("rows", "score"),
+    "sample": ("rows", "sample"),
+    "agent": ("training", "train_agent"),
+    "eval": ("agents", "evaluate"),
+    "check": ("checking", "check"),
+}
+
+
+def function(command: str) -> Callable[..., Any]:
+    module, name = FUNCTIONS[command]
+    return getattr(import_module(f"align.commands.{module}"), name)

@@ -1,0 +1,26 @@
+"""From files to examples to token ids.
+
+`sources` finds files, `containers` and `tables` turn them into rows, `layouts` recognises the columns, `rows` makes
+examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
+"""
+
+from align.data.ledger import Ledger
+from align.data.prepare import Comparison, Prompt, comparisons, distinct, prompts, require, split
+from align.data.reading import Data, read
+from align.data.renderer import Renderer
+from align.data.stream import Stream
+
+__all__ = [
+    "Comparison",
+    "Data",
+    "Ledger",
+    "Prompt",
+    "Renderer",
+    "Stream",
+    "comparisons",
+    "distinct",
+    "prompts",
+    "read",
+    "require",
+    "split",
+]

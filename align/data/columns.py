@@ -1,0 +1,46 @@
+"""The column names that we know, by the part that each plays."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+# For each role, the names that can play it, the likeliest first.
+ROLES = {
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "prompts", "conversations", "messages",
+               "conversation", "context", "input", "history", "text"),
+    "input": ("input",),
+    "history": ("history",),
+    "system": ("system", "system_prompt", "system_message"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_reply", "preferred_output", "preferred"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_reply", "non_preferred_output",
+                 "dispreferred"),
+    "probability": ("probability",),
+    "margin": ("margin",),
+    "first": (),
+    "second": (),
+    "winner": ("winner", "verdict", "preference", "choice", "label", "labels"),
+    "strength": ("preference_strength", "overall_preference"),
+    "ranked": ("ranked", "ranked_responses", "ranked_replies", "ranked_completions"),
+    "replies": ("responses", "replies", "completions", "answers", "outputs"),
+    "scores": ("scores", "ratings", "rewards"),
+    "ranks": ("ranks", "rank"),
+    "response": ("response", "completion", "output", "answer", "reply"),
+    "score": ("score", "rating", "reward", "overall_score", "helpfulness"),
+}  # fmt: skip
+
+# Two replies side by side are a stem with a pair of endings, such as response_a and response_b.
+STEMS = ("response", "reply", "answer", "output", "completion", "conversation", "human_ref", "result", "prediction")
+ENDINGS = [(gap + first, gap + second) for first, second in ("01", "ab", "12", "xy") for gap in ("_", "")]
+SIDES = [(stem + first, stem + second) for stem in STEMS for first, second in ENDINGS] + [("first", "second")]
+
+KNOWN = frozenset(name for names in [*ROLES.values(), *SIDES] for name in names)
+
+
+@lru_cache(maxsize=4096)
+def column_name(name: Any) -> str:
+    """Letter case, spaces, hyphens and stray marks make no difference."""
+    return re.sub(r"\W+", "_", str(name).lower()).strip("_") or str(name)
+
+
+def position(name: Any) -> int | None:
+    return int(name) if str(name).strip().isdecimal() else None

@@ -1,0 +1,142 @@
+"""From a field's value to text or messages, and from two whole conversations to the prompt that they share."""
+
+import ast
+import json
+import math
+import re
+from typing import Any
+
+from align.data.ledger import BadRow
+from align.prefixes import shared_length
+from align.records import Message, Text
+
+_ROLES = {
+    "system": "system", "developer": "system",
+    "user": "user", "human": "user", "prompter": "user",
+    "assistant": "assistant", "gpt": "assistant", "bot": "assistant", "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool",
+}  # fmt: skip
+
+_HH_START = re.compile(r"\s*Human:")
+_HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+_HELPSTEER_TURN = re.compile(r"\n<extra_id_1>(User|Assistant)\n")
+_TURNS_IN_A_CELL = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(str(name).lower() in ("role", "from") for name in value)
+
+
+def is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and bool(_HH_START.match(value))
+
+
+def decoded(cell: str) -> Any:
+    """A list or dictionary in a table's cell, as JSON or as pandas writes it. None if it is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
+
+
+def as_list(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = decoded(value)
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def as_text(value: Any, column: str) -> Text:
+    if isinstance(value, str):
+        if not _TURNS_IN_A_CELL.match(value):
+            return value
+        inside = decoded(value)
+        if inside is None and value.lstrip().startswith("["):
+            raise BadRow(f"{column} looks like a list of messages, but is not valid JSON")
+        if not (isinstance(inside, dict) and "messages" in inside) and not is_turn(
+            inside[0] if isinstance(inside, list) else inside
+        ):
+            return value
+        value = inside
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        raise BadRow(f"it has no {column}")
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        value = next((turns for name, turns in value.items() if name.lower() == "messages"), [value])
+    if not isinstance(value, list | tuple) or not value or not all(map(is_turn, value)):
+        raise BadRow(f"{column} is neither text nor messages with a role and content")
+    return [_message(turn, column) for turn in value]
+
+
+def _message(turn: dict[str, Any], column: str) -> Message:
+    # Parquet and `datasets` fill in every key that any message has, with None.
+    turn = {str(name).lower(): value for name, value in turn.items() if value is not None}
+    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
+    if speaker not in _ROLES:
+        raise BadRow(f"{column} has a message with the unknown role {speaker:.30}")
+    if not turn.get("tool_calls", True):
+        del turn["tool_calls"]
+    content = turn.pop("content", turn.pop("value", "" if "tool_calls" in turn else None))
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str | int | float):
+        raise BadRow(f"{column} has a message whose content is not text")
+    if speaker == "function_call":  # ShareGPT keeps the call as JSON in the text
+        calls = decoded(str(content))
+        if not isinstance(calls, dict | list):
+            raise BadRow(f"{column} has a function_call that is not JSON")
+        turn["tool_calls"] = [
+            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+        ]
+        content = ""
+    for call in turn.get("tool_calls", ()) if isinstance(turn.get("tool_calls"), list) else ():
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(
+            function.get("arguments"), str
+        ):  # OpenAI's; templates want a dictionary
+            function["arguments"] = decoded(function["arguments"]) or function["arguments"]
+    return {"role": _ROLES[speaker], "content": content if isinstance(content, str) else json.dumps(content), **turn}
+
+
+def transcript_turns(text: str) -> list[Message]:
+    """HH-RLHF's `Human:` and `Assistant:` turns."""
+    return _turns(_HH_TURN.split("\n\n" + text.lstrip())[1:])
+
+
+def prompt_turns(prompt: Text) -> Text:
+    """A prompt that spells out a conversation, as HH-RLHF's and HelpSteer's do, becomes one."""
+    if not isinstance(prompt, str):
+        return prompt
+    if is_transcript(prompt):
+        turns = transcript_turns(prompt)
+        return turns[:-1] if turns[-1]["role"] == "assistant" and not turns[-1]["content"].strip() else turns
+    return _turns(["User", *_HELPSTEER_TURN.split(prompt)]) if _HELPSTEER_TURN.search(prompt) else prompt
+
+
+def _turns(parts: list[str]) -> list[Message]:
+    return [{"role": _ROLES[who.lower()], "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def shared_prompt(sides: list[Text]) -> tuple[Text, list[Text]]:
+    """The prompt that these whole texts or conversations imply, and what is left of each."""
+    if texts := [side for side in sides if isinstance(side, str)]:
+        if len(texts) < len(sides):
+            raise BadRow("it has no prompt, and its replies are not whole conversations")
+        words = texts[0][: shared_length(texts)][::-1]
+        end = len(re.sub(r"\A\S*\s*", "", words))  # back to the end of the last whole word
+        return texts[0][:end], [text[end:] for text in texts]
+    talks = [list(side) for side in sides if not isinstance(side, str)]
+    cut = None
+    for place, turns in enumerate(zip(*talks, strict=False)):
+        if place and all(turn["role"] == "assistant" for turn in turns):
+            cut = place
+        if any(turn != turns[0] for turn in turns):
+            break
+    if cut is None:
+        raise BadRow("its conversations share no prompt that an assistant's turn follows")
+    return talks[0][:cut], [talk[cut:] for talk in talks]

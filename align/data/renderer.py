@@ -1,0 +1,252 @@
+"""The only owner of the tokenizer, the chat template and truncation."""
+
+import copy
+import json
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from align.data.ledger import BadRow, Unusable
+from align.data.rows import with_system
+from align.data.templates import END_THINK, THINK, Template, final_answer
+from align.errors import UserError
+from align.options.shared import Rendering
+from align.prefixes import shared_length
+from align.records import Example, Group, Ids, Reply, Text, as_messages
+
+if TYPE_CHECKING:  # importing Transformers takes seconds, and `align data` may not need it
+    from align.pretrained import Pretrained
+
+FORMAT = 1
+SETTINGS_FILE = "align.json"
+PAD = "<|align_pad|>"
+CHUNK = 256  # examples in a call to the tokenizer
+
+Rendered = Group | BadRow | Unusable
+
+
+class Renderer:
+    """Options that are not given come from the model's folder, where a run of ours saved them.
+
+    A renderer `for_scorer` shows only final answers, and closes each text as a classifier's tokenizer would.
+    """
+
+    def __init__(self, pretrained: "Pretrained", options: Rendering | None = None, for_scorer: bool = False) -> None:
+        options, saved = options or Rendering(), _saved_settings(pretrained)
+        self.name, self.for_scorer, self.tokenizer = pretrained.name, for_scorer, pretrained.tokenizer()
+        self.system = saved.get("system") if options.system is None else options.system
+        self.template_options = saved.get("template_options", {}) | options.template_options
+        self.template = Template(self.tokenizer, self.template_options)
+        # RoBERTa's config counts two positions that no token can have; its tokenizer knows better.
+        self.context: int = pretrained.context or self.tokenizer.model_max_length
+        if 0 < self.context - self.tokenizer.model_max_length <= 2:
+            self.context = self.tokenizer.model_max_length
+        if options.max_length and options.max_length > self.context:
+            raise UserError(
+                f"--max-length {options.max_length} is beyond {self.name}'s context of {self.context} tokens."
+            )
+        self.stop_ids = pretrained.stop_ids() | {self.tokenizer.eos_token_id} - {None}
+        self._opening, self._closing = self._special_ids()
+        added = self.tokenizer.added_tokens_decoder
+        self._anchors = [
+            added[i].content for i in self.stop_ids if i in added and not (added[i].lstrip or added[i].normalized)
+        ]
+        self._pieces: dict[int, str] = {}
+        self._unspoken = {i for i, token in added.items() if token.special and token.content not in (THINK, END_THINK)}
+
+    def _special_ids(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts around a text. A chat template writes its own."""
+        if self.tokenizer.chat_template:
+            return [], []
+        bare, dressed = (self.tokenizer("a", add_special_tokens=dress)["input_ids"] for dress in (False, True))
+        start = next((i for i in range(len(dressed)) if dressed[i : i + len(bare)] == bare), 0)
+        return dressed[:start], dressed[start + len(bare) :] if self.for_scorer else []
+
+    def with_system(self, example: Example) -> Example:
+        return replace(example, prompt=with_system(example.prompt, self.system)) if self.system else example
+
+    def refusal(self, example: Example) -> BadRow | None:
+        """Why the template cannot render this prompt with a reply, if it cannot."""
+        texts = self._texts(self.with_system(replace(example, replies=("",))))
+        return texts if isinstance(texts, BadRow) else None
+
+    def prompts(self, examples: Sequence[Example], limit: int, room: int) -> Iterator[Rendered]:
+        """Prompts to sample from, as groups with no replies. Each leaves `room` tokens of the `limit` for a reply."""
+        for group in self._shortened([replace(example, replies=()) for example in examples], limit - room):
+            if isinstance(group, Group) and len(group.prompt) > limit - room:
+                yield self._too_long(len(group.prompt), limit, room)
+            else:
+                yield group
+
+    def groups(self, examples: Sequence[Example], limit: int, keep_all: bool = False) -> Iterator[Rendered]:
+        """Prompts with their replies. What is still too long without its old turns loses the ends of its replies.
+
+        With `keep_all`, a prompt that leaves the replies under half of the limit loses its own beginning.
+        """
+        for group in self._shortened(examples, limit):
+            if not isinstance(group, Group) or _length(group) <= limit:
+                yield group
+                continue
+            prompt, longest = list(group.prompt), _length(group) - len(group.prompt)
+            if keep_all and (excess := len(prompt) - max(limit - longest, limit // 2)) > 0:
+                del prompt[len(self._opening) : len(self._opening) + excess]
+            if (room := limit - len(prompt) - len(self._closing)) < 1:
+                yield self._too_long(len(prompt), limit, 1)
+            else:
+                yield Group(prompt, tuple(self._cut(reply, room) for reply in group.replies))
+
+    def _cut(self, reply: Reply, room: int) -> Reply:
+        if len(reply.ids) <= room + len(self._closing):
+            return reply
+        trained = None if reply.trained is None else [*reply.trained[:room], *[0] * len(self._closing)]
+        return Reply([*reply.ids[:room], *self._closing], ended=False, trained=trained)
+
+    def _too_long(self, size: int, limit: int, room: int) -> BadRow | Unusable:
+        reply = f" and --max-new-tokens {room}" if room > 1 else " and a reply"
+        if size + room > self.context:
+            return BadRow(f"its prompt{reply} do not fit in {self.name}'s context of {self.context} tokens")
+        return Unusable(f"its prompt{reply} do not fit in --max-length {limit}")
+
+    def _shortened(self, examples: Sequence[Example], limit: int) -> Iterator[Group | BadRow]:
+        for start in range(0, len(examples), CHUNK):
+            chunk = [self.with_system(example) for example in examples[start : start + CHUNK]]
+            for example, group in zip(chunk, self._encode(chunk), strict=True):
+                too_long = isinstance(group, Group) and _length(group) > limit
+                yield self._drop_old_turns(example, limit) or group if too_long else group
+
+    def _drop_old_turns(self, example: Example, limit: int) -> Group | BadRow | None:
+        """As few as will make it fit. The system message and the last question always stay."""
+        turns = as_messages(example.prompt, "user")
+        system = [turn for turn in turns[:1] if turn["role"] == "system"]
+        starts = [place for place, turn in enumerate(turns) if turn["role"] == "user" and place > len(system)]
+        tried: dict[int, Group | BadRow] = {}
+
+        def fits(start: int) -> bool:
+            (group,) = self._encode([replace(example, prompt=system + turns[start:])])
+            tried[start] = group
+            return isinstance(group, BadRow) or _length(group) <= limit
+
+        return tried[starts[min(bisect_left(starts, True, key=fits), len(starts) - 1)]] if starts else None
+
+    def _encode(self, examples: Sequence[Example]) -> Iterator[Group | BadRow]:
+        """Whole texts are tokenised, so tokens merge across a prompt's end just as they would for anyone else."""
+        if self.for_scorer:
+            examples = [replace(e, replies=tuple(map(final_answer, e.replies))) for e in examples]
+        texts = [self._texts(example) for example in examples]
+        flat = [text for parts in texts if not isinstance(parts, BadRow) for text in parts]
+        encoded = iter(self._ids(flat))
+        for example, parts in zip(examples, texts, strict=True):
+            if isinstance(parts, BadRow):
+                yield parts
+                continue
+            head, *tails = (next(encoded) for _ in parts)
+            shared = shared_length(tails)
+            prompt = head + tails[0][:shared]
+            if (prompt or tails[-1])[: len(self._opening)] != self._opening:  # BOS appears once
+                prompt = self._opening + prompt
+            if not prompt and not (self.for_scorer and all(tails[1:])):  # something must come before the first token
+                prompt = [next(i for i in (self.tokenizer.bos_token_id, *sorted(self.stop_ids), 0) if i is not None)]
+            replies = (
+                self._reply(example, reply, tail[shared:])
+                for reply, tail in zip(example.replies, tails[1:], strict=True)
+            )
+            yield Group(array("i", prompt), tuple(replies))
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        return self.tokenizer(texts, verbose=False, **options)["input_ids"] if texts else []
+
+    def _texts(self, example: Example) -> list[str] | BadRow:
+        """The text up to the prompt's last stop token, then the rest of the prompt, alone and with each reply.
+
+        No token spans a special one, so most of a long prompt is tokenised once.
+        """
+        try:
+            texts = [self.template.render(example, reply) for reply in (None, *example.replies)]
+        except BadRow as problem:
+            return problem
+        cut = max([0, *(texts[0].rfind(anchor) for anchor in self._anchors)])
+        if cut and not all(text.startswith(texts[0][: cut + max(map(len, self._anchors))]) for text in texts):
+            cut = 0
+        return [texts[0][:cut], *(text[cut:] for text in texts)]
+
+    def _reply(self, example: Example, reply: Text, ids: list[int]) -> Reply:
+        if self.for_scorer or not self.template.is_chat(example):
+            return Reply(array("i", ids + self._closing))
+        if not isinstance(reply, str) and len(reply) > 1:
+            return Reply(array("i", ids), trained=self._own_tokens(example, list(reply), len(ids)))
+        end = max((place + 1 for place, token in enumerate(ids) if token in self.stop_ids), default=len(ids))
+        return Reply(array("i", ids), trained=array("b", b"\1" * end + b"\0" * (len(ids) - end)))
+
+    def _own_tokens(self, example: Example, turns: list[Any], count: int) -> list[int]:
+        """Which of a reply's `count` tokens are the assistant's, when tool results or users' turns come between.
+
+        A turn's span is what changes when the turn is swapped for a mark. That holds even for templates that rewrite
+        earlier turns, whose renderings are not prefixes of each other.
+        """
+        text = self.template.render(example, turns)
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens = list(zip(encoding["input_ids"], encoding["offset_mapping"], strict=True))[-count:]
+        own = [0] * count
+        for place in (place for place, turn in enumerate(turns) if turn["role"] == "assistant"):
+            marked = self.template.render(
+                example, [*turns[:place], {"role": "assistant", "content": "\0"}, *turns[place + 1 :]]
+            )
+            start, end = shared_length([text, marked]), len(text) - shared_length([text[::-1], marked[::-1]])
+            for index, (token, (left, right)) in enumerate(tokens):
+                own[index] |= right > start and (left < end or (token in self.stop_ids and not text[end:left].strip()))
+        return own
+
+    def stop(self, ids: Ids) -> bool:
+        return ids[-1] in self.stop_ids
+
+    def decode(self, example: Example, prompt: Ids, reply: Reply) -> str:
+        """A sampled reply's text, without its stop token."""
+        spoken = [token for token in reply.ids[: len(reply.ids) - reply.ended] if token not in self._unspoken]
+        before = self.text(prompt[-4:])
+        if self.template.is_chat(example):
+            opened = f"{THINK}\n" if before.rstrip().endswith(THINK) else ""  # some templates open the reasoning
+            return opened + self.text(spoken).removeprefix(" ")
+        both = self.text([*prompt[-4:], *spoken])  # alone, the first piece may lose its leading space
+        return both[len(before) :] if both.startswith(before) else self.text(spoken)
+
+    def text(self, ids: Ids) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token's own text."""
+        self._pieces |= {token: self.text([token]) for token in ids if token not in self._pieces}
+        return [self._pieces[token] for token in ids]
+
+    def same_tokens(self, other: "Renderer") -> bool:
+        mine, theirs = ({**each.tokenizer.get_vocab(), PAD: None} for each in (self, other))
+        return mine == theirs
+
+    def save(self, folder: Path) -> int | None:
+        """Write the tokenizer and these settings. A scorer's gets a pad token that no input holds, and returns its id.
+
+        Stock classifiers read the last token that is not padding, and many tokenizers pad with their stop token.
+        """
+        tokenizer = self.tokenizer
+        if self.for_scorer and not self._closing:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.add_special_tokens({"pad_token": PAD})
+            tokenizer.padding_side = "right"
+        tokenizer.save_pretrained(folder)
+        settings = {"format": FORMAT, "system": self.system, "template_options": self.template_options}
+        (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        return tokenizer.pad_token_id if self.for_scorer else None
+
+
+def _saved_settings(pretrained: "Pretrained") -> dict[str, Any]:
+    settings = pretrained.json(SETTINGS_FILE)
+    if settings.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{pretrained.name} was saved by a later align. Upgrade to read it.")
+    return settings
+
+
+def _length(group: Group) -> int:
+    return len(group.prompt) + max((len(reply.ids) for reply in group.replies), default=0)

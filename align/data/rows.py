@@ -1,0 +1,187 @@
+"""From one row, in a known layout, to an example."""
+
+from typing import Any
+
+from align.data import verdicts
+from align.data.columns import ROLES, column_name
+from align.data.conversations import (
+    as_list,
+    as_text,
+    decoded,
+    is_transcript,
+    prompt_turns,
+    shared_prompt,
+    transcript_turns,
+)
+from align.data.layouts import Layout, Need, Row
+from align.data.ledger import BadRow
+from align.records import Example, Message, Preference, Text, as_messages
+
+MAX_REPLIES = 256  # to one prompt; every two of them make a pair
+
+_USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second", "ranked", "replies")
+
+
+def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> Example:
+    fields = layout.fields
+    prompt = _prompt(layout, row) if "prompt" in fields else None
+    replies: list[Text] = []
+    preferences: tuple[Preference, ...] = ()
+    if need != "prompts" or prompt is None:
+        replies, preferences = _replies(layout, row, judged=need in ("preferences", "anything"))
+    prompt, replies = _align(prompt, replies, layout)
+    if isinstance(system := row.get(fields["system"]), str):
+        prompt = with_system(prompt, system)
+    used = {fields[role] for role in _USED if role in fields}
+    columns = {name: value for name, value in row.items() if name not in used}
+    if tools := _tools(row, fields.get("prompt", "")):
+        columns["tools"] = tools
+    return Example(prompt, tuple(replies), preferences, columns, file, number)
+
+
+def with_system(prompt: Text, system: str | None) -> Text:
+    """A conversation's own system message wins."""
+    turns = as_messages(prompt, "user")
+    return (
+        [{"role": "system", "content": system}, *turns]
+        if system and system.strip() and turns[0]["role"] != "system"
+        else prompt
+    )
+
+
+def _prompt(layout: Layout, row: Row) -> Text:
+    fields = layout.fields
+    value = row.get(fields["prompt"])
+    if turns := _arena_turns(layout, value):
+        value = turns[0]
+    prompt = prompt_turns(as_text(value, fields["prompt"]))
+    if isinstance(prompt, str) and (extra := row.get(fields.get("input", ""))) not in (None, ""):  # Alpaca
+        more = as_text(extra, fields["input"])
+        if not isinstance(more, str):
+            raise BadRow(f"{fields['input']} is not text")
+        prompt = f"{prompt}\n\n{more}" if more.strip() else prompt
+    if history := row.get(fields.get("history", "")):
+        prompt = [*_history(history, fields["history"]), *as_messages(prompt, "user")]
+    return prompt
+
+
+def _history(value: Any, column: str) -> list[Message]:
+    """Earlier turns: messages, or Alpaca's [question, answer] pairs."""
+    if (items := as_list(value)) is None:
+        raise BadRow(f"{column} is not a list of earlier turns")
+    if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        return as_messages(as_text(items, column), "user")
+    roles = ("user", "assistant")
+    return [
+        turn
+        for pair in items
+        for role, said in zip(roles, pair, strict=True)
+        for turn in as_messages(as_text(said, column), role)
+    ]
+
+
+def _arena_turns(layout: Layout, value: Any) -> list[str] | None:
+    """Chatbot Arena's table keeps each speaker's turns as a JSON list in one cell."""
+    turns = as_list(value) if layout.fields.get("first_score") == "winner_model_a" else None
+    if turns and not all(isinstance(turn, str) for turn in turns):
+        raise BadRow("one of its turns is missing")
+    return turns
+
+
+def _replies(layout: Layout, row: Row, judged: bool) -> tuple[list[Text], tuple[Preference, ...]]:
+    fields = layout.fields
+
+    def reply(role: str) -> Text:
+        value = row.get(fields[role])
+        if not (said := _arena_turns(layout, value)):
+            return as_text(value, fields[role])
+        asked = _arena_turns(layout, row.get(fields.get("prompt", ""))) or [""]
+        if len(asked) != len(said):
+            raise BadRow(f"{fields[role]} does not answer each turn of the prompt")
+        return _history(list(zip(asked, said, strict=True)), fields[role])[1:]
+
+    match layout.kind:
+        case "pair":
+            return [reply("chosen"), reply("rejected")], (verdicts.stated(layout, row),) if judged else ()
+        case "verdict":
+            return [reply("first"), reply("second")], (verdicts.verdict(layout, row),) if judged else ()
+        case "ranked":
+            items = _listed(row, fields["ranked"])
+            return [as_text(item, fields["ranked"]) for item in items], verdicts.by_score(
+                [-i for i in range(len(items))]
+            )
+        case "scored list":
+            texts, scores = _scored(layout, row)
+            return [as_text(text, fields["replies"]) for text in texts], verdicts.by_score(scores)
+        case "scored" if judged:
+            verdicts.number(row.get(fields["score"]), fields["score"])  # compared once all its prompt's rows are read
+    return [reply("response")] if "response" in fields and layout.kind != "prompt" else [], ()
+
+
+def _listed(row: Row, column: str) -> list[Any]:
+    if not (items := as_list(row.get(column))):
+        raise BadRow(f"{column} is not a list with something in it")
+    if len(items) > MAX_REPLIES:
+        raise BadRow(f"{column} is over the limit of {MAX_REPLIES} replies")
+    return items
+
+
+def _scored(layout: Layout, row: Row) -> tuple[list[Any], list[float]]:
+    """Replies, and scores in which more is better: from two lists side by side, or from one list of records."""
+    fields, items = layout.fields, _listed(row, layout.fields["replies"])
+    for role, sign in (("scores", 1), ("ranks", -1)):
+        if role in fields:
+            if len(marks := _listed(row, fields[role])) != len(items):
+                raise BadRow(f"{fields[role]} and {fields['replies']} differ in length")
+            return items, [sign * verdicts.number(mark, fields[role]) for mark in marks]
+    texts, scores = [], []
+    for item in items:
+        record = {column_name(name): value for name, value in item.items()} if isinstance(item, dict) else {}
+        text = next((name for name in (*ROLES["response"], "content", "text") if name in record), None)
+        mark = next((name for name in (*ROLES["score"], "rank") if name in record), None)
+        if text is None or mark is None:
+            raise BadRow(f"each of {fields['replies']} needs a response, and a score or a rank")
+        texts.append(record[text])
+        scores.append(verdicts.number(record[mark], mark) * (-1 if mark == "rank" else 1))
+    return texts, scores
+
+
+def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Text, list[Text]]:
+    """Settle where the prompt ends and the replies begin, whether the prompt is given, implied or repeated."""
+    if replies and all(map(is_transcript, replies)):
+        replies = [transcript_turns(str(reply)) for reply in replies]
+    if prompt is None and layout.kind == "verdict" and all(isinstance(reply, str) for reply in replies):
+        return "", replies  # two texts judged on their own, which share an opening only by chance
+    talks = [list(reply) for reply in replies if not isinstance(reply, str) and reply[0]["role"] in ("system", "user")]
+    if prompt is None or (replies and len(talks) == len(replies)):
+        implied, replies = shared_prompt(replies)
+        if prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] == "system":
+            implied = with_system(implied, prompt[0]["content"])
+        return implied, replies
+    if talks:
+        raise BadRow("one reply is a whole conversation and another is not")
+    if isinstance(prompt, str):
+        return prompt, [
+            str(reply)[len(prompt) :] if layout.repeats_prompt and str(reply).startswith(prompt) else reply
+            for reply in replies
+        ]
+    if not replies:  # a whole conversation: its last answer is the reply
+        answers = [place for place, turn in enumerate(prompt) if turn["role"] == "assistant"]
+        if answers and answers[-1] == len(prompt) - 1:
+            prompt, replies = prompt[:-1], [prompt[-1:]]
+    if not prompt:
+        raise BadRow("its conversation has no turn before the assistant's")
+    # A transcript's reply keeps the space that follows "Assistant:", which a chat template has no use for.
+    return prompt, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
+
+
+def _tools(row: Row, prompt_column: str) -> list[Any] | None:
+    inside = row.get(prompt_column)
+    tools = row.get("tools") or (inside.get("tools") if isinstance(inside, dict) else None)  # OpenAI's are in `input`
+    if isinstance(tools, str):
+        tools = decoded(tools) if tools.strip() else []
+        if tools is None:
+            raise BadRow("tools is not JSON")
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRow("tools is not a list of JSON schemas")
+    return tools

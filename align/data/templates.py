@@ -1,0 +1,56 @@
+"""From examples to the text that a model reads: by its chat template, or in the plain format if it has none."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from align.data.ledger import BadRow
+from align.errors import first_line
+from align.records import Example, Message, Text, as_messages
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class Template:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        self.tokenizer, self.options = tokenizer, {"enable_thinking": False, **options}
+
+    def is_chat(self, example: Example) -> bool:
+        """Otherwise a reply just continues the prompt's text."""
+        return bool(self.tokenizer.chat_template) or not isinstance(example.prompt, str)
+
+    def render(self, example: Example, reply: Text | None) -> str:
+        """The prompt with this reply, or with None the prompt as it stands when a reply is to be sampled."""
+        if not self.is_chat(example):
+            prompt = str(example.prompt)
+            said = "".join(turn["content"] for turn in as_messages("" if reply is None else reply, "assistant"))
+            return prompt + " " * bool(prompt[-1:].strip() and said[:1].isalnum()) + said
+        turns = as_messages(example.prompt, "user") + ([] if reply is None else as_messages(reply, "assistant"))
+        tools = example.columns.get("tools") or None
+        if not self.tokenizer.chat_template:
+            return self._plain(turns, tools) + "\n\nAssistant:" * (reply is None)
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tools=tools, add_generation_prompt=reply is None, tokenize=False, **self.options
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the chat template refuses it: {first_line(error)}") from error
+
+    def _plain(self, turns: Sequence[Message], tools: Any) -> str:
+        parts = [f"Tools: {json.dumps(tools, default=str)}"] if tools else []
+        for turn in turns:
+            calls = json.dumps(turn["tool_calls"], default=str) if turn.get("tool_calls") else ""
+            end = (self.tokenizer.eos_token or "") * (turn["role"] == "assistant" and turn is turns[-1])
+            parts.append(f"{turn['role'].capitalize()}: {turn['content'].lstrip(' ')}{calls}{end}")
+        return "\n\n".join(parts)
+
+
+def final_answer(reply: Text) -> Text:
+    """A reply without its reasoning. One that never stops reasoning has no answer."""
+    if not isinstance(reply, str):
+        return [
+            {name: value for name, value in turn.items() if name not in ("reasoning_content", "reasoning", "thinking")}
+            | {"content": final_answer(turn["content"]) if turn["role"] == "assistant" else turn["content"]}
+            for turn in reply
+        ]
+    return reply.partition(END_THINK)[2].lstrip() if reply.lstrip().startswith(THINK) else reply

@@ -1,0 +1,69 @@
+"""Users' own functions: finding `file.py:function`, and passing it the arguments that it asks for by name."""
+
+import inspect
+import runpy
+import sys
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from align.errors import UserError, suggest
+
+
+def function_file(name: str) -> Path | None:
+    """The file in `file.py:function`, or None for any other name. The last colon counts: a drive letter has one too."""
+    file = name.rpartition(":")[0]
+    return Path(file).expanduser() if file.lower().endswith(".py") else None
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    file, wanted = function_file(name), name.rpartition(":")[2]
+    if file is None:
+        raise UserError(f"{name}: name a function as file.py:function.")
+    if not file.is_file():
+        raise UserError(f"{file}: no such file.")
+    sys.path.append(str(file.parent))  # so that it can import its neighbours, as a script can
+    try:
+        namespace = runpy.run_path(str(file), run_name=f"align_user_{file.stem}")
+    except Exception as error:
+        raise UserError(f"{file} failed to load: {type(error).__name__}: {error}") from error
+    if not callable(namespace.get(wanted)):
+        raise UserError(f"{file} has no function {wanted}.{suggest(wanted, namespace)}")
+    return namespace[wanted]
+
+
+class AskingFunction:
+    """Calls a function with those of the offered arguments that it names; `**row` takes them all."""
+
+    def __init__(self, function: str | Callable[..., Any], settings: Mapping[str, Any]) -> None:
+        function = load_function(function) if isinstance(function, str) else function
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.function, self.name = function, function_name(function)
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = {p.name for p in named}
+        self._required = [p.name for p in named if p.default is p.empty and p.name not in settings]
+        self._settings = settings
+
+    def needs(self, name: str) -> bool:
+        return name in self._required
+
+    def takes(self, name: str) -> bool:
+        return self._takes_all or name in self._names
+
+    def check(self, offered: Collection[str], where: str) -> None:
+        for name in self._required:
+            if name not in offered:
+                raise UserError(
+                    f"{where}: {self.name} asks for {name}, but can have only {', '.join(offered)}."
+                    + suggest(name, offered)
+                )
+
+    def __call__(self, offered: Mapping[str, Any]) -> Any:
+        return self.function(
+            **{name: value for name, value in {**offered, **self._settings}.items() if self.takes(name)}
+        )

@@ -1,0 +1,86 @@
+"""Our attention function. It is the only part of a Transformers model's forward pass that we replace.
+
+The model hands it a `layout` keyword, which knows which tokens may see which. A layout has `windows`, one for each
+layer, and `attend`, which takes [batch, heads, tokens, size] tensors and returns [batch, tokens, heads, size].
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "align_layout"
+UNSEEN = 2**40  # the position of padding: later than every query
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one layer's attention does besides the plain softmax."""
+
+    index: int
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
+def causal_mask(
+    query_positions: Int[Tensor, "rows queries"],
+    key_positions: Int[Tensor, "rows keys"],
+    window: int | None,
+    dtype: torch.dtype,
+) -> Float[Tensor, "rows 1 queries keys"]:
+    queries, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
+    hidden = keys > queries
+    if window is not None:
+        hidden |= keys <= queries - window
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def attend(
+    layer: Layer,
+    query: Float[Tensor, "rows heads queries size"],
+    key: Float[Tensor, "rows key_heads keys size"],
+    value: Float[Tensor, "rows key_heads keys value_size"],
+    mask: Float[Tensor, "rows 1 queries keys"],
+) -> Float[Tensor, "rows heads queries value_size"]:
+    rows, heads, queries, size = query.shape
+    folded = (rows, key.shape[1], -1, size)  # query heads that share keys become rows of one product
+    if layer.softcap is None and layer.sinks is None:
+        if queries > 1:
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(query.reshape(folded), key, value, mask, scale=layer.scale)
+        return mixed.reshape(rows, heads, 1, -1)
+    scores = (query.reshape(folded) @ key.mT).view(rows, heads, queries, -1).float() * layer.scale
+    if layer.softcap is not None:
+        scores = (scores / layer.softcap).tanh() * layer.softcap
+    scores = scores + mask
+    if layer.sinks is not None:  # a sink is one more key, whose value is zero
+        scores = torch.cat([scores, layer.sinks.float().view(1, heads, 1, 1).expand(rows, -1, queries, 1)], -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)
+    return (weights.reshape(rows, key.shape[1], -1, key.shape[2]) @ value).view(rows, heads, queries, -1)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    index: Any = module.layer_idx
+    layer = Layer(index, scaling or query.shape[-1] ** -0.5, layout.windows[index], softcap, s_aux)
+    return layout.attend(layer, query, key, value), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

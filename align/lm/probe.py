@@ -1,0 +1,61 @@
+"""Deciding, at load, whether a model can take the packed layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from align.lm.attention import IMPLEMENTATION
+from align.lm.model import Model
+from align.lm.packed import Packed
+from align.records import Group, Reply
+
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
+
+
+def choose_layout(model: Model) -> str | None:
+    """Switch to the packed layout if it gives what the stock forward pass gives. Otherwise return the reason."""
+    if model.head is None and model.backbone.get_output_embeddings() is None:
+        return "it pools in its own way"
+    if (windows := _windows(model.config)) is None:
+        return "it has layers other than causal attention"
+    config, stock = model.backbone.config, model.backbone.config._attn_implementation
+    try:
+        reason = _disagreement(model, windows)
+    except Exception as error:  # an architecture can fail in any way on a layout that it does not expect
+        reason = f"packing raised {type(error).__name__}"
+    if reason is not None:
+        model.windows, config._attn_implementation = None, stock
+    return reason
+
+
+def _windows(config: Any) -> tuple[int | None, ...] | None:
+    """From the config, because some models keep their window only in the mask, and no short probe would reach it."""
+    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    by_type = {"full_attention": None, "sliding_attention": window or None}
+    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return tuple(by_type[kind] for kind in types) if set(types) <= set(by_type) else None
+
+
+@torch.no_grad()
+def _disagreement(model: Model, windows: tuple[int | None, ...]) -> str | None:
+    ids = torch.randint(model.config.vocab_size, (4, 3), generator=torch.Generator().manual_seed(0)).tolist()
+    group = Group(ids[0], (Reply(ids[1]), Reply(ids[2]), Reply(ids[3])))
+    rows = torch.tensor([[*group.prompt, *reply.ids] for reply in group.replies], device=model.device)
+    stock = model.backbone if model.head is None else model.backbone.base_model
+    expected = stock(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
+
+    model.windows, model.backbone.config._attn_implementation = windows, IMPLEMENTATION
+    layout, layers = Packed([group], windows, model.device, whole=True), []
+    layout.on_keys = lambda layer, *_: layers.append(layer)
+    found = model.hidden(layout.ids, layout.positions, layout)[0, torch.tensor(layout.paths)]
+    if layers != list(range(len(windows))):
+        return "not every layer calls the attention function once"
+    if model.head is None:
+        output = model.output_layer(centred=False)
+        found = output.finish(output.project(found))[0]
+    return None if _error(found, expected) <= TOLERANCE[model.backbone.dtype] else "packing changes its results"
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12))

@@ -1,0 +1,134 @@
+"""From a recipe and keywords to checked options, and back to a recipe."""
+
+import os
+from collections.abc import Mapping
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from align.errors import UserError, suggest
+from align.options.agents import AgentOptions, agent_kind, environment_id
+from align.options.shared import Options
+
+MAX_RECIPE_BYTES = 2**20
+
+Kind = TypeVar("Kind", bound=Options)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _keyword(name: object) -> str:
+    return str(name).strip().lstrip("-").lower().replace("-", "_")
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Safe YAML in which a key given twice is an error, and values stay text until an option's type reads them.
+
+    YAML's own guesses would turn the label `no` into False and the sheet `010` into 8.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := _keyword(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(value, yaml.ScalarNode) and value.tag.endswith((":bool", ":int", ":float", ":timestamp")):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_document(node)
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_RECIPE_BYTES:
+                raise UserError(f"{path}: a recipe may be at most 1 MiB.")
+            recipe = yaml.load(file, _RecipeLoader)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply to be a recipe.") from error
+    if not isinstance(recipe, dict):
+        raise UserError(f"{path}: a recipe is lines of `option: value`.")
+    return {_keyword(name): value for name, value in recipe.items()}
+
+
+def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
+    """Checked options: what is given, over what the `recipe` among them says, over the defaults."""
+    given = dict(given)
+    path = given.pop("recipe", None)
+    recipe = read_recipe(path) if path is not None else {}
+    if (command := str(recipe.pop("command", kind.command)).lower()) != kind.command:
+        raise UserError(f"{path} is a recipe for align {command}, not for align {kind.command}.")
+    values = recipe | given
+    exact: Any = kind
+    if kind is AgentOptions:
+        exact = agent_kind(values.get("algorithm"))
+        values = _with_tuned(values | {"algorithm": str(values["algorithm"]).lower()})
+    try:
+        return exact(**{name: _read_none(exact, name, value) for name, value in values.items()})
+    except ValidationError as error:
+        problems = {}
+        for problem in error.errors():
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            problems[name] = (f"{path}: " if name in recipe and name not in given else "") + _explain(
+                exact, name, problem
+            )
+        raise UserError("\n".join(problems.values())) from None
+
+
+def _with_tuned(values: dict[str, Any]) -> dict[str, Any]:
+    """An agent's options, over the recipe that we ship for its algorithm and environment, if there is one."""
+    wanted = f"{values['algorithm']}-{environment_id(str(values.get('env'))).rpartition('/')[2]}.yaml"
+    if str(values.get("tuned", True)).lower() in ("true", "yes", "on", "1"):
+        for file in (files("align.recipes") / "agents").iterdir():
+            if file.name == wanted:
+                with as_file(file) as path:
+                    return {name: value for name, value in read_recipe(path).items() if name != "command"} | values
+    return values
+
+
+def _read_none(kind: type[Options], name: str, value: Any) -> Any:
+    """The word none turns off a number that may be absent."""
+    field = kind.model_fields.get(name)
+    optional_number = field is not None and set(get_args(field.annotation)) in ({int, type(None)}, {float, type(None)})
+    return None if optional_number and str(value).lower() == "none" else value
+
+
+def _explain(kind: type[Options], name: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "missing":
+        return f"{flag(name)} is required: {kind.model_fields[name].description}"
+    if problem["type"] == "extra_forbidden":
+        return f"align {kind.title()} has no option {name}.{suggest(name, kind.model_fields)}"
+    cause = problem["msg"].removeprefix("Value error, ")
+    value = problem["input"]
+    shown = f" {value!r:.60}" if isinstance(value, str | int | float) else ""
+    return f"{flag(name)}{shown}: {cause}." if name else f"{cause}."
+
+
+def as_recipe(options: Options) -> dict[str, Any]:
+    """Every option as plain data. What exists only in the caller's Python is named in angle brackets."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value)
+        if isinstance(value, dict):
+            return {name: plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
+            return list(value)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"
+
+    return {"command": options.command} | {name: plain(value) for name, value in options if name != "restart"}

@@ -1,0 +1,180 @@
+"""The groups of options that several commands share."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _source(value: Any) -> Any:
+    """One name stays a string and several a list. Rows and datasets pass as they are."""
+    if isinstance(value, list | tuple) and value and all(isinstance(item, str | os.PathLike) for item in value):
+        names = [_path_as_text(item) for item in value]
+        return names[0] if len(names) == 1 else names
+    return _path_as_text(value)
+
+
+def _mapping(value: Any) -> Any:
+    """A mapping, JSON, or `name=value,name=value`."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    pairs = [item.partition("=") for item in value.split(",") if item.strip()]
+    if not all(sign for _, sign, _ in pairs):
+        raise ValueError("write name=value,name=value or a JSON object")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def _typed_values(options: dict[str, Any]) -> dict[str, Any]:
+    """Numbers and truth values that were typed as text. To a template, the text "false" would be true."""
+    words = {"true": True, "false": False, "none": None, "null": None}
+
+    def typed(text: str) -> Any:
+        if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
+            return int(text) if text.lstrip("+-").isdecimal() else float(text)
+        return words.get(text.lower(), text)
+
+    return {name: typed(value) if isinstance(value, str) else value for name, value in options.items()}
+
+
+Name = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Place = Annotated[Path, BeforeValidator(_path_as_text)]
+Source = Annotated[SkipValidation[Any], BeforeValidator(_source)]
+Settings = Annotated[dict[str, Any], BeforeValidator(_mapping)]
+TypedSettings = Annotated[Settings, AfterValidator(_typed_values)]
+Commas = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+Labels = Annotated[list[str], Commas, Field(min_length=2)]
+NameOrFunction = Annotated[str | Callable[..., Any], BeforeValidator(_path_as_text)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    command: ClassVar[str]
+
+    @classmethod
+    def title(cls) -> str:
+        """The words that follow `align` on the command line."""
+        return cls.command
+
+
+class Seeded(Options):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seed of every random draw."""
+
+
+class Training(Seeded):
+    out: Place
+    """The run folder. The same command again resumes the run in it."""
+    restart: bool = False
+    """Discard the run in --out and begin afresh."""
+    checkpoint_minutes: float = Field(10.0, ge=0)
+    """Minutes between checkpoints."""
+
+
+class Engine(Options):
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a CUDA GPU where there is one."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
+    micro_tokens: int | None = Field(None, ge=1)
+    """Tokens in one pass. It sets memory use, not the result. Default: 1024 on a CPU, 4096 on a GPU."""
+
+
+class Reading(Options):
+    data: Source
+    """Files, a folder or a hub dataset. NAME:SPLIT picks a split."""
+    columns: Settings = {}
+    """Name the fields of another layout, as prompt=Q,first=A,second=B,winner=Best. A number is a position, from 1."""
+    winner_values: Labels | None = None
+    """The winner column's labels for the first reply, the second, and any that mean a tie, as A,B,same."""
+    sheet: str | None = None
+    """The sheet of a workbook, by name or by position from 1."""
+    skip_bad_rows: bool = False
+    """Count broken rows and go on without them."""
+
+
+class Rendering(Options):
+    max_length: int | None = Field(None, ge=2)
+    """Most tokens in a prompt and its reply. Longer conversations lose their oldest turns."""
+    system: str | None = None
+    """System message for the conversations that have none."""
+    template_options: TypedSettings = {}
+    """Variables for the chat template, such as enable_thinking=true."""
+
+
+class Sampling(Seeded, Engine, Rendering, Reading):
+    model: Name
+    """The causal language model: a hub name, a model folder or a run folder."""
+    max_new_tokens: int = Field(512, ge=1)
+    """Most tokens in a reply."""
+    temperature: float = Field(1.0, gt=0)
+    """Divides the logits. Sampling always uses the full distribution."""
+    group_size: int = Field(1, ge=1)
+    """Replies to each prompt."""
+
+
+class WithSettings(Options):
+    settings: TypedSettings = {}
+    """Values that your functions may ask for by name, as name=value,name=value."""
+
+
+class Judging(WithSettings):
+    reward: NameOrFunction
+    """A reward model or other sequence classifier (hub name, model folder or run folder), or file.py:function."""
+    reward_label: str | None = None
+    """The classifier's label whose log-odds are the reward. Default: the second of two."""
+
+
+class Writing(Options):
+    to: Place | None = None
+    """The JSON Lines file to write. Without it, the rows go to standard output."""
+    overwrite: bool = False
+    """Replace --to if it exists."""
+
+
+class LanguageTraining(Training, Engine, Rendering, Reading):
+    eval_data: Source = None
+    """Held-out data, or none. Default: part of --data, picked by a hash of the prompt."""
+    eval_fraction: float = Field(0.1, gt=0, lt=1)
+    """The share of prompts to hold out when there is no --eval-data."""
+    shuffle: bool = True
+    """Take the data in a new random order on each pass."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Longer gradients are scaled down to this norm."""
+
+
+class Functions(WithSettings):
+    loss: NameOrFunction | None = None
+    """Your own policy loss, as file.py:function, in place of the clipped surrogate."""
+    advantage: NameOrFunction | None = None
+    """Your own advantages, as file.py:function, in place of whitened GAE."""
+
+
+class Clipping(Functions):
+    clip: float = Field(0.2, gt=0)
+    """How far from 1 the probability ratio may go and still earn anything."""
+    value_coef: float = Field(1.0, ge=0)
+    """Weight of the critic's loss."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """Discount for each step."""
+    lam: float = Field(0.95, ge=0, le=1)
+    """GAE's λ."""

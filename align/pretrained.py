@@ -1,0 +1,95 @@
+"""Finding a Hugging Face model by name, and reading what describes it. No weights are loaded here."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from align.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str  # as the user gave it
+    source: str  # a hub name or a model folder
+    config: Any
+
+    @classmethod
+    def find(cls, name: str) -> "Pretrained":
+        """`name` is a hub name, a model folder or a run folder."""
+        path, source = Path(name), name
+        if (path / "model" / "config.json").is_file():
+            source = str(path / "model")
+        elif (path / "recipe.yaml").is_file():
+            raise UserError(f"{name} is a run folder with no language model in it. Has the run finished?")
+        elif path.exists() and not (path / "config.json").is_file():
+            raise UserError(f"{name} is not a model folder or a run folder: it has no config.json.")
+        elif not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
+            raise UserError(f"{name}: no such folder.")
+        with loading(name, "is not a folder here, nor a model that the hub gave us" if not path.exists() else ""):
+            return cls(name, source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False))
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can read, where it has a limit."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope") and "original_max_position_embeddings" in rope:
+            return rope["original_max_position_embeddings"]  # beyond it, a row's result would depend on its batch
+        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+        return limit if limit and limit > 0 else None
+
+    def tokenizer(self) -> Any:
+        with loading(self.name, "has no tokenizer that loads"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers makes an empty one when files are missing
+            raise UserError(f"{self.name} has no tokenizer files.")
+        return tokenizer
+
+    def json(self, name: str) -> dict[str, Any]:
+        """One of the model's JSON files, or nothing if it has no such file."""
+        with loading(self.name, f"has a {name} that cannot be read"):
+            found = transformers.utils.cached_file(self.source, name, _raise_exceptions_for_missing_entries=False)
+            return dict(json.loads(Path(found).read_bytes())) if found else {}
+
+    def stop_ids(self) -> set[int]:
+        """Every id that the checkpoint says ends a reply."""
+        named = (
+            getattr(self.config.get_text_config(), "eos_token_id", None),
+            self.json("generation_config.json").get("eos_token_id"),
+        )
+        return {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+
+
+@contextmanager
+def loading(name: str, failure: str = "") -> Iterator[None]:
+    """Turn what Transformers raises on a bad name or file into one message."""
+    try:
+        with quietly():
+            yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{name} {failure or 'cannot be loaded'}: {first_line(error)}") from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without Transformers' own bars and load reports: we check what they would warn of."""
+    logging = transformers.utils.logging
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    previous = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(previous)

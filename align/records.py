@@ -1,0 +1,69 @@
+"""The domain's nouns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Ids = Sequence[int]
+Message = dict[str, Any]  # `role` and `content`, and `tool_calls` or the like where there are any
+Text = str | Sequence[Message]  # a bare string, or turns of a conversation
+Metrics = dict[str, Any]
+
+
+class Preference(NamedTuple):
+    """Reply `chosen` beats reply `rejected` with this probability, and should score `margin` more."""
+
+    chosen: int
+    rejected: int
+    probability: float = 1.0
+    margin: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A prompt, its replies and the preferences between them, as one row of data gave them."""
+
+    prompt: Text
+    replies: tuple[Text, ...] = ()
+    preferences: tuple[Preference, ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
+    file: str = ""
+    row: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.row}"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    ids: Ids
+    ended: bool = True  # False when a token limit cut it off
+    trained: Sequence[int] | None = None  # 1 for each token that the model itself wrote; None is all of them
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A prompt and the replies that share it, as token ids."""
+
+    prompt: Ids
+    replies: tuple[Reply, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """A reply as a reward sees it."""
+
+    example: Example
+    reply: Text
+    tokens: Sequence[str] = ()  # the pieces that were sampled, the stop token included
+
+
+def as_messages(text: Text, role: str) -> list[Message]:
+    """A bare string is one turn by `role`."""
+    return [{"role": role, "content": text}] if isinstance(text, str) else list(text)
+
+
+def last_said(text: Text, role: str) -> str:
+    """The bare string, or the last thing that `role` said."""
+    return next((turn["content"] for turn in reversed(as_messages(text, role)) if turn["role"] == role), "")

@@ -1,0 +1,81 @@
+"""A reward model, or any other sequence classifier, as a reward. It reads text in its own template and tokenizer."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+
+from align import lm
+from align.data import Ledger, Renderer
+from align.errors import UserError, suggest
+from align.hardware import Hardware
+from align.pretrained import Pretrained
+from align.records import Example, Group, Reply, Response
+from align.terminal import say
+
+
+class ModelReward:
+    def __init__(self, pretrained: Pretrained, label: str | None, hardware: Hardware) -> None:
+        self.model = lm.load_scorer(pretrained, hardware)
+        self.renderer = Renderer(pretrained, for_scorer=True)
+        self.label = _label_index(pretrained, label)
+        self._told_of_cuts = False
+
+    def check(self, examples: Iterable[Example]) -> None:
+        """Refuse, before any long work, the prompts that its chat template cannot render."""
+        if self.renderer.tokenizer.chat_template:
+            ledger = Ledger()
+            for example in examples:
+                if problem := self.renderer.refusal(example):
+                    ledger.add(problem, example.file, example.row)
+            ledger.check(hint=f"{self.renderer.name} cannot score them.")
+
+    def __call__(self, responses: Sequence[Response]) -> list[float]:
+        runs = [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
+        examples = [replace(run[0].example, replies=tuple(response.reply for response in run)) for run in runs]
+        groups = []
+        for example, group in zip(
+            examples, self.renderer.groups(examples, self.renderer.context, keep_all=True), strict=True
+        ):
+            if not isinstance(group, Group):
+                raise UserError(f"{example.place}: {group}.")
+            groups.append(replace(group, replies=tuple(map(self._as_pooled, group.replies))))
+        if not self._told_of_cuts and not all(reply.ended for group in groups for reply in group.replies):
+            self._told_of_cuts = True
+            say(f"{self.renderer.name} reads {self.renderer.context} tokens, so it scores some replies by their start.")
+        order = sorted(
+            range(len(groups)), key=lambda i: len(groups[i].prompt) + len(groups[i].replies[0].ids)
+        )  # less padding
+        logits = lm.infer(self.model, [groups[i] for i in order], "scores").scores
+        if not logits.isfinite().all():
+            raise UserError(f"{self.renderer.name} gives scores that are not finite.")
+        parts = self._reward(logits).cpu().split([len(groups[i].replies) for i in order])
+        return [score for _, part in sorted(zip(order, parts, strict=True)) for score in part.tolist()]
+
+    def _as_pooled(self, reply: Reply) -> Reply:
+        """A stock decoder is read at its last token that is not its pad token, which is often also its stop token."""
+        end, pad = len(reply.ids), getattr(self.model.config, "pad_token_id", None)
+        while self.model.head is not None and end and reply.ids[end - 1] == pad:
+            end -= 1
+        return replace(reply, ids=reply.ids[:end])
+
+    def _reward(self, logits: torch.Tensor) -> torch.Tensor:
+        """The one output, or the log-odds of the label."""
+        if logits.shape[1] == 1 or self.model.config.problem_type in ("multi_label_classification", "regression"):
+            return logits[:, self.label]
+        others = [index for index in range(logits.shape[1]) if index != self.label]
+        return logits[:, self.label] - logits[:, others].logsumexp(-1)
+
+
+def _label_index(pretrained: Pretrained, label: str | None) -> int:
+    names = {str(name).lower(): int(index) for index, name in pretrained.config.id2label.items()}
+    listed = ", ".join(map(str, pretrained.config.id2label.values()))
+    if label is None:
+        if len(names) > 2:
+            raise UserError(f"{pretrained.name} has the labels {listed}. Pick the good one with --reward-label.")
+        return len(names) - 1
+    known = {str(index): index for index in names.values()} | names
+    if label.lower() not in known:
+        raise UserError(f"{pretrained.name} has no label {label}. It has {listed}.{suggest(label.lower(), names)}")
+    return known[label.lower()]

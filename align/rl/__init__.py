@@ -1,0 +1,29 @@
+"""The maths of reinforcement learning, as pure functions of tensors.
+
+Time is the last axis. A mask's True means "counts". A loss returns one value a step, and the caller reduces it.
+"""
+
+from align.rl.kl import KLCoefficient, kl_estimate, kl_shaped_rewards
+from align.rl.losses import bradley_terry, clipped_surrogate, entropy, squashed_log_prob, value_loss
+from align.rl.returns import discounted_returns, gae, td_error, td_target
+from align.rl.schedules import linear_decay
+from align.rl.statistics import explained_variance, masked_mean, whiten
+
+__all__ = [
+    "KLCoefficient",
+    "bradley_terry",
+    "clipped_surrogate",
+    "discounted_returns",
+    "entropy",
+    "explained_variance",
+    "gae",
+    "kl_estimate",
+    "kl_shaped_rewards",
+    "linear_decay",
+    "masked_mean",
+    "squashed_log_prob",
+    "td_error",
+    "td_target",
+    "value_loss",
+    "whiten",
+]

@@ -1,0 +1,51 @@
+"""Returns and advantages.
+
+An episode is `terminated` when it really ends, so nothing follows. It is `truncated` when a limit cuts it: the value
+of the state that it reached still counts, but the next column belongs to another episode.
+"""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+Steps = Float[Tensor, "*batch time"]
+Flags = Bool[Tensor, "*batch time"]
+
+
+def discounted_returns(rewards: Steps, ends: Flags, gamma: float) -> Steps:
+    """G_t = r_t + γ G_{t+1}, starting afresh after each step marked in `ends`."""
+    returns, following = torch.empty_like(rewards), rewards.new_zeros(rewards.shape[:-1])
+    for t in reversed(range(rewards.shape[-1])):
+        following = rewards[..., t] + gamma * following.masked_fill(ends[..., t], 0.0)
+        returns[..., t] = following
+    return returns
+
+
+def td_target(rewards: Steps, next_values: Steps, terminated: Flags, gamma: float) -> Steps:
+    """r_t + γ V(s_{t+1}), where a terminal state is worth nothing."""
+    return rewards + gamma * next_values.masked_fill(terminated, 0.0)
+
+
+def td_error(rewards: Steps, values: Steps, next_values: Steps, terminated: Flags, gamma: float) -> Steps:
+    """δ_t = r_t + γ V(s_{t+1}) - V(s_t)."""
+    return td_target(rewards, next_values, terminated, gamma) - values
+
+
+def gae(
+    rewards: Steps,
+    values: Steps,
+    next_values: Steps,
+    terminated: Flags,
+    truncated: Flags,
+    mask: Flags | None = None,
+    gamma: float = 1.0,
+    lam: float = 0.95,
+) -> tuple[Steps, Steps]:
+    """Advantages A_t = Σ_k (γλ)^k δ_{t+k}, and the critic's targets A_t + V(s_t) (Schulman et al. 2016, eq. 16).
+
+    `next_values` are those of the states really reached, never of a reset. Steps outside the mask give zero.
+    """
+    outside = torch.zeros_like(terminated) if mask is None else ~mask
+    errors = td_error(rewards, values, next_values, terminated, gamma).masked_fill(outside, 0.0)
+    advantages = discounted_returns(errors, terminated | truncated | outside, gamma * lam)
+    return advantages, (advantages + values).masked_fill(outside, 0.0)

@@ -1,0 +1,48 @@
+"""Digests of a run's inputs, so that a run is never resumed, or taken as finished, on inputs that have changed."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from align.functions import function_file, function_name
+from align.options.shared import Options
+
+INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage")
+
+
+def fingerprints(options: Options, out: Path) -> dict[str, str]:
+    digests = {}
+    for name in INPUTS:
+        if (value := getattr(options, name, None)) is not None:
+            digest = hashlib.sha256()
+            for part in _parts(value, out.resolve()):
+                digest.update(part)
+            digests[name] = digest.hexdigest()
+    return digests
+
+
+def local_path(name: str) -> Path | None:
+    """What a model's, function's or dataset's name points to on this machine, if anything."""
+    file, base = function_file(name), name.rpartition(":")[0]
+    candidates = [file] if file else [Path(name) / "model", Path(name), *([Path(base)] if len(base) > 1 else [])]
+    return next((path for path in candidates if path.exists()), None)
+
+
+def _parts(value: Any, out: Path) -> Iterator[bytes]:
+    if isinstance(value, str):
+        path = local_path(value)
+        for file in [] if path is None else sorted(path.rglob("*")) if path.is_dir() else [path]:
+            hidden = path is not None and any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.is_file() and not hidden and out not in file.resolve().parents:
+                with file.open("rb") as content:
+                    yield hashlib.file_digest(content, "sha256").digest()
+    elif callable(value):
+        try:
+            yield inspect.getsource(value).encode()
+        except (OSError, TypeError):  # typed at a prompt, or not a plain function
+            yield function_name(value).encode()
+    elif isinstance(value, Iterable) and not isinstance(value, Iterator):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from [repr(item).encode(errors="replace")] if isinstance(item, dict) else _parts(item, out)

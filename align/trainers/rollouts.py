@@ -1,0 +1,90 @@
+"""Collecting rollouts: sampled replies with their scores and log-probabilities."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from align import data, lm, rl
+from align.evaluation import Replies, draw_replies
+from align.options import PPOOptions
+from align.records import Group, Metrics
+from align.rewards import Reward
+
+CALIBRATION_REPLIES = 32
+SAMPLES_LOGGED = 2  # a step
+
+
+@dataclass(frozen=True)
+class Rollout:
+    replies: Replies
+    raw_scores: list[float]
+    scores: Tensor  # [replies]: centred, scaled and penalised
+    logp: Tensor  # [replies, tokens], as are the rest
+    ref_logp: Tensor
+    mask: Tensor
+
+    def groups(self, rows: Sequence[int]) -> list[Group]:
+        """These replies, in order, under their prompts."""
+        groups, size = self.replies.groups, len(self.replies.groups[0].replies)
+        return [
+            replace(groups[index], replies=tuple(groups[index].replies[row % size] for row in same))
+            for index, same in groupby(rows, key=lambda row: row // size)
+        ]
+
+    def metrics(self) -> Metrics:
+        return {
+            "length": float(self.mask.sum() / len(self.mask)),
+            "cut_off": 1 - statistics.fmean(self.replies.ended()),
+            "entropy": float(-rl.masked_mean(self.logp, self.mask)),
+            "sampler_gap": float(rl.masked_mean((self.logp - self.replies.logp).abs(), self.mask)),
+            "samples": self.replies.rows(self.raw_scores)[:SAMPLES_LOGGED],
+        }
+
+
+class Collector:
+    """Scores are centred and scaled once, on the starting policy's replies, so that one β suits every reward."""
+
+    def __init__(
+        self,
+        policy: lm.Model,
+        reference: lm.Model,
+        renderer: data.Renderer,
+        reward: Reward,
+        prompts: list[data.Prompt],
+        options: PPOOptions,
+    ) -> None:
+        self.policy, self.reference, self.renderer, self.reward = policy, reference, renderer, reward
+        self.prompts, self.options = prompts, options
+        self.stream = data.Stream([1] * len(prompts), options.batch_size, options.seed, options.shuffle)
+        self.centre, self.scale = 0.0, 1.0
+
+    def calibrate(self) -> None:
+        stream = data.Stream([1] * len(self.prompts), CALIBRATION_REPLIES, self.options.seed, shuffle=True)
+        scores = self.reward(self._draw(self.reference, stream, 0, 1, "calibration").responses)
+        self.centre, spread = statistics.fmean(scores), statistics.pstdev(scores)
+        self.scale = spread if spread > 1e-6 * abs(self.centre) else 1.0  # less is rounding error
+
+    def _draw(self, model: lm.Model, stream: data.Stream, step: int, group_size: int, purpose: str) -> Replies:
+        prompts, shape = (
+            [self.prompts[item] for item, _ in stream.batch(step)],
+            (group_size, self.options.max_new_tokens),
+        )
+        return draw_replies(model, self.renderer, prompts, shape, (self.options.seed, purpose, step))
+
+    def collect(self, step: int) -> Rollout:
+        replies = self._draw(self.policy, self.stream, step, self.options.group_size, "rollout")
+        raw = self.reward(replies.responses)
+        scores = [
+            self.score(score, cut_off=not ended and self.renderer.template.is_chat(response.example))
+            for score, ended, response in zip(raw, replies.ended(), replies.responses, strict=True)
+        ]
+        reference = lm.infer(self.reference, replies.groups, "logp")
+        logp = replies.logp if self.policy.samples_exactly else lm.infer(self.policy, replies.groups, "logp").logp
+        return Rollout(replies, raw, torch.tensor(scores, device=logp.device), logp, reference.logp, reference.mask)
+
+    def score(self, raw: float, cut_off: bool) -> float:
+        return (raw - self.centre) / self.scale - self.options.cut_off_penalty * cut_off

@@ -1,0 +1,1 @@
+"""The shipped recipes. This folder installs as `align.recipes`."""

@@ -1,0 +1,6 @@
+command: agent
+algorithm: a2c
+env: CartPole-v1
+steps: 500000
+learning_rate: 0.002
+stop_at: 495

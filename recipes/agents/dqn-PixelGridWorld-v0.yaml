@@ -1,0 +1,14 @@
+command: agent
+algorithm: dqn
+env: PixelGridWorld
+steps: 4000
+hidden: [128]
+batch_size: 32
+gamma: 0.9
+warm_up: 500
+train_every: 4
+target_every: 100
+learning_rate: 0.001
+explore: 0.5
+stop_at: -6
+eval_every: 250

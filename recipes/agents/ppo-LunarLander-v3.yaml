@@ -1,0 +1,13 @@
+command: agent
+algorithm: ppo
+env: LunarLander-v3
+steps: 1000000
+envs: 16
+horizon: 128
+gamma: 0.999
+lam: 0.98
+epochs: 4
+minibatches: 8
+entropy_coef: 0.01
+stop_at: 230
+eval_every: 20000

@@ -1,0 +1,4 @@
+command: agent
+algorithm: q-learning
+env: GridWorld
+steps: 20000

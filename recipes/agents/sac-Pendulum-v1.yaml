@@ -1,0 +1,9 @@
+command: agent
+algorithm: sac
+env: Pendulum-v1
+steps: 20000
+hidden: [128, 128]
+learning_rate: 0.002
+gamma: 0.98
+tau: 0.01
+temperature: 0.2

@@ -1,0 +1,6 @@
+command: agent
+algorithm: trpo
+env: CartPole-v1
+horizon: 128
+damping: 0.01
+lam: 0.95

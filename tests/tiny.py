@@ -1,0 +1,118 @@
+"""Tiny random models of real architectures, with a real byte-level BPE tokenizer, and small data to train them on."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+
+from align import lm
+from align.hardware import Hardware
+from align.pretrained import Pretrained
+
+CHATML = (
+    "{{ bos_token }}{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = ["the film is good", "the film is bad", "a good story", "user assistant system", "what is the answer"] * 4
+
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+GROUPED = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256}
+MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+
+# Windows are shorter than the tests' texts, caps are small enough to matter, and dropout is on.
+ARCHITECTURES = {
+    "gpt2": SIZES | {"n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": SIZES | {"intermediate_size": 48, "hidden_dropout": 0.2},
+    "llama": GROUPED | {"attention_dropout": 0.2},
+    "qwen3": GROUPED | MIXED | {"use_sliding_window": True},
+    "mistral": GROUPED | {"sliding_window": 5},
+    "gemma2": GROUPED
+    | MIXED
+    | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "bloom": SIZES,
+    "phi": SIZES | {"intermediate_size": 48},  # a bias in the output layer
+    "granite": GROUPED | {"logits_scaling": 3.0},
+    "gpt_oss": GROUPED | MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
+    "phimoe": GROUPED | {"sliding_window": 5, "num_local_experts": 2},  # its window is only in the mask
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "bert": SIZES | {"intermediate_size": 48, "max_position_embeddings": 64},
+}
+
+
+def tokenizer(chat_template=None):
+    """It pads with its stop token, as SmolLM2's does."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=["<s>", "<|im_end|>", "<|im_start|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(CORPUS, trainer)
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=chat_template,
+    )
+
+
+def write_model(folder, architecture="llama", chat_template=None, labels=None, **settings):
+    words = tokenizer(chat_template)
+    settings = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1} | settings
+    if labels:
+        settings["id2label"] = dict(enumerate(labels))
+    config = transformers.AutoConfig.for_model(architecture, **ARCHITECTURES[architecture] | settings)
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    model = kind.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def hardware(dtype=torch.float32, micro_tokens=1024, device="cpu"):
+    return Hardware(torch.device(device), dtype, micro_tokens)
+
+
+def policy(folder, trainable=False, **settings):
+    return lm.load_policy(Pretrained.find(str(folder)), hardware(**settings), trainable)
+
+
+def scorer(folder, trainable=False, **settings):
+    return lm.load_scorer(Pretrained.find(str(folder)), hardware(**settings), trainable)
+
+
+def stock(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def stock_logp(model, prompt, reply, temperature=1.0):
+    logits = model(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]
+
+
+def pairs(count=60):
+    """Good replies win."""
+    return [
+        {"prompt": f"film {n} is", "chosen": f"a good story {n % 3}", "rejected": f"a bad story {n % 5}"}
+        for n in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
