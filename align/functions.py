@@ -26,7 +26,7 @@ def load_function(name: str) -> Callable[..., Any]:
         raise UserError(f"{name}: name a function as file.py:function.")
     if not file.is_file():
         raise UserError(f"{file}: no such file.")
-    sys.path.append(str(file.parent))  # so that it can import its neighbours, as a script can
+    sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
     try:
         namespace = runpy.run_path(str(file), run_name=f"align_user_{file.stem}")
     except Exception as error:

@@ -24,4 +24,5 @@ class Reinforce(OnPolicyAgent[ReinforceOptions]):
         policy, values = self.network(rollout.observations)
         weights = returns - values.detach() if self.options.baseline else returns
         # Without a baseline the critic still learns, so that its values can be drawn, but it steers nothing.
-        return (self.policy_gradient_loss(policy, rollout.actions, weights) + rl.value_loss(values, returns)).mean()
+        losses = self.policy_gradient_loss(policy, rollout.actions, weights) + rl.value_loss(values, returns)
+        return losses.sum() / len(episodes.mask)  # dividing by the steps, which the policy decides, would bias it

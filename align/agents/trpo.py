@@ -36,6 +36,7 @@ class TRPO(OnPolicyAgent[TRPOOptions]):
     def _improve_policy(self, rollout: Rollout, advantages: Tensor) -> float:
         """Returns the KL of the step that it took."""
         options = self.options
+        bound = options.max_kl * self.descent.share(self.done)
         weights = [weight for name, weight in self.network.named_parameters() if not name.startswith("critic")]
         with torch.no_grad():
             old = self.network.policy(rollout.observations)
@@ -56,7 +57,7 @@ class TRPO(OnPolicyAgent[TRPOOptions]):
             return gradient(slope @ vector) + options.damping * vector
 
         direction = conjugate_gradient(fisher, gradient(gain), options.cg_steps)
-        step = direction * (2 * options.max_kl / (direction @ fisher(direction)).clamp(min=1e-20)).sqrt()
+        step = direction * (2 * bound / (direction @ fisher(direction)).clamp(min=1e-20)).sqrt()
         with torch.no_grad():
             start = flatten(weights)
             for share in [*(SHRINK**tries for tries in range(BACKTRACKS)), 0.0]:
@@ -65,7 +66,7 @@ class TRPO(OnPolicyAgent[TRPOOptions]):
                 ):
                     weight.copy_(values.view_as(weight))
                 new_gain, kl = gain_and_kl()
-                if new_gain > gain and kl <= options.max_kl:
+                if new_gain > gain and kl <= bound:
                     break
         return float(kl)
 

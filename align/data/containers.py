@@ -2,19 +2,19 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import chardet
-
+from align.data.delimited import delimited_rows, has_header
 from align.data.json_rows import json_rows, looks_like_json
-from align.data.tables import Rows, delimited_rows, has_header, workbook_rows
+from align.data.tables import Rows
+from align.data.workbooks import workbook_rows
 from align.errors import UserError, first_line
 from align.options.shared import Reading
+from align.text_files import as_lines
 
 JSON = {".json", ".jsonl", ".ndjson"}
 DELIMITED = {".csv", ".tsv", ".tab"}
@@ -23,10 +23,6 @@ SUFFIXES = JSON | DELIMITED | WORKBOOKS | {".parquet", ".txt"}
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 HEAD_LINES = 200
-
-# Given every encoding to choose from, chardet takes short Western files for Central European ones.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_NOT_WESTERN = re.compile(rb"\xe2\x80[\x80-\xbf]|\xc3[\xa0-\xbf]|[\xa1-\xff]{4}")  # UTF-8 in part, or another script
 
 
 def suffix(path: Path) -> str:
@@ -61,11 +57,11 @@ def _text_rows(path: Path, options: Reading) -> Rows:
     text = _open_text(path)
     head = list(islice(text, HEAD_LINES))
     lines = chain(head, text)
-    if any("\0" in line for line in head):
-        raise UserError(f"{path} is not a text file, a workbook or a Parquet file.")
+    if binary := [number for number, line in enumerate(head, 1) if "\0" in line]:
+        raise UserError(f"{path}, line {binary[0]}: it holds a NUL byte, so this is not a text file.")
     if suffix(path) in JSON or looks_like_json(head):
         yield from json_rows(str(path), head, lines)
-    elif suffix(path) in DELIMITED or options.columns or has_header(head):
+    elif suffix(path) in DELIMITED or options.columns or has_header(head, options):
         yield from delimited_rows(str(path), head, lines, options)
     else:
         yield from ((number, {"prompt": line.strip()}) for number, line in enumerate(lines, 1) if line.strip())
@@ -77,17 +73,4 @@ def _open_text(path: Path) -> io.TextIOWrapper:
         data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_UNPACKED_BYTES + 1)
         if len(data) > MAX_UNPACKED_BYTES:
             raise UserError(f"{path} unpacks to over the limit of 4 GiB. Split it into several files.")
-    encoding = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS, no_match_encoding=None)[
-        "encoding"
-    ]
-    # Nearly any bytes are valid Windows-1252, so it is also the verdict on files that it would garble.
-    if encoding is None or (encoding == "Windows-1252" and _NOT_WESTERN.search(data)):
-        raise UserError(
-            f"{path}{_first_bad_line(data)}: it is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
-        )
-    return io.TextIOWrapper(io.BytesIO(data), encoding)
-
-
-def _first_bad_line(data: bytes) -> str:
-    before = data.decode(errors="replace").partition("\ufffd")[0]
-    return f", line {before.count(chr(10)) + 1}"
+    return as_lines(data, path)

@@ -32,6 +32,10 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_HH_START.match(value))
 
 
+def is_conversation(cell: str) -> bool:
+    return is_transcript(cell) or bool(_TURNS_IN_A_CELL.match(cell))
+
+
 def decoded(cell: str) -> Any:
     """A list or dictionary in a table's cell, as JSON or as pandas writes it. None if it is neither."""
     for parse in (json.loads, ast.literal_eval):

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from align.data.columns import ROLES, SIDES, column_name, position
-from align.data.conversations import as_list, is_transcript, is_turn
+from align.data.conversations import as_list, is_conversation, is_transcript, is_turn, shared_prompt
 from align.errors import UserError, suggest
 from align.options.shared import Reading
+from align.records import Text
 
 Kind = Literal["pair", "verdict", "ranked", "scored list", "scored", "demonstration", "prompt"]
 Need = Literal["prompts", "replies", "preferences", "anything"]
@@ -35,6 +36,7 @@ class Layout:
     voters: tuple[str, ...] = ()  # the columns that each name a winner
     winner_values: Sequence[str] | None = None
     repeats_prompt: bool = False  # each reply's text begins with the prompt's
+    no_prompts: bool = False  # its prompts are all empty, so an empty one is no slip
 
     @property
     def compares(self) -> bool:
@@ -89,7 +91,25 @@ def recognise(file: str, rows: list[Row], options: Reading, need: Need) -> Layou
     repeats = bool(sides) and all(
         _repeats(row.get(fields.get("prompt", "")), [row.get(side) for side in sides]) for row in rows
     )
-    return Layout(_name(kind, fields, voters, rows[0]), kind, fields, tuple(voters), options.winner_values, repeats)
+    if "prompt" not in fields and not {"first", "chosen"} & set(mapped):
+        _check_no_prompt_is_missed(file, rows, sides, free, "chosen" if kind == "pair" else "first")
+    blank = all(value == "" for value in values(fields.get("prompt", "")))
+    return Layout(
+        _name(kind, fields, voters, rows[0]), kind, fields, tuple(voters), options.winner_values, repeats, blank
+    )
+
+
+def _check_no_prompt_is_missed(file: str, rows: list[Row], sides: list[str], free: list[str], role: str) -> None:
+    """Bare replies beside a column of sentences that we cannot name: training without it would look just as well."""
+    pairs = [[row.get(side) for side in sides] for row in rows]
+    bare = [pair for pair in pairs if all(isinstance(text, str) and not is_conversation(text) for text in pair)]
+    unrelated = [pair for pair in bare if not shared_prompt(cast(list[Text], pair))[0]]
+    worded = [name for name in free if any(isinstance(row.get(name), str) and " " in row[name].strip() for row in rows)]
+    if worded and 2 * len(unrelated) > len(rows):
+        raise UserError(
+            f"{file}: no column is named as a prompt. If {worded[0]} is one, add --columns prompt={worded[0]}. "
+            f"If the replies stand alone, name only them: --columns {role}={sides[0]}."
+        )
 
 
 def _mapped(file: str, columns: list[str], options: Reading) -> dict[str, list[str]]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from align.data.ledger import BadRow, Unusable
 from align.data.rows import with_system
+from align.data.spans import own_tokens
 from align.data.templates import END_THINK, THINK, Template, final_answer
 from align.errors import UserError
 from align.options.shared import Rendering
@@ -176,29 +177,7 @@ class Renderer:
     def _reply(self, example: Example, reply: Text, ids: list[int]) -> Reply:
         if self.for_scorer or not self.template.is_chat(example):
             return Reply(array("i", ids + self._closing))
-        if not isinstance(reply, str) and len(reply) > 1:
-            return Reply(array("i", ids), trained=self._own_tokens(example, list(reply), len(ids)))
-        end = max((place + 1 for place, token in enumerate(ids) if token in self.stop_ids), default=len(ids))
-        return Reply(array("i", ids), trained=array("b", b"\1" * end + b"\0" * (len(ids) - end)))
-
-    def _own_tokens(self, example: Example, turns: list[Any], count: int) -> list[int]:
-        """Which of a reply's `count` tokens are the assistant's, when tool results or users' turns come between.
-
-        A turn's span is what changes when the turn is swapped for a mark. That holds even for templates that rewrite
-        earlier turns, whose renderings are not prefixes of each other.
-        """
-        text = self.template.render(example, turns)
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        tokens = list(zip(encoding["input_ids"], encoding["offset_mapping"], strict=True))[-count:]
-        own = [0] * count
-        for place in (place for place, turn in enumerate(turns) if turn["role"] == "assistant"):
-            marked = self.template.render(
-                example, [*turns[:place], {"role": "assistant", "content": "\0"}, *turns[place + 1 :]]
-            )
-            start, end = shared_length([text, marked]), len(text) - shared_length([text[::-1], marked[::-1]])
-            for index, (token, (left, right)) in enumerate(tokens):
-                own[index] |= right > start and (left < end or (token in self.stop_ids and not text[end:left].strip()))
-        return own
+        return Reply(array("i", ids), trained=own_tokens(self.template, self.stop_ids, example, reply, ids))
 
     def stop(self, ids: Ids) -> bool:
         return ids[-1] in self.stop_ids
@@ -206,11 +185,11 @@ class Renderer:
     def decode(self, example: Example, prompt: Ids, reply: Reply) -> str:
         """A sampled reply's text, without its stop token."""
         spoken = [token for token in reply.ids[: len(reply.ids) - reply.ended] if token not in self._unspoken]
-        before = self.text(prompt[-4:])
+        before = self.text(prompt[-16:])
         if self.template.is_chat(example):
             opened = f"{THINK}\n" if before.rstrip().endswith(THINK) else ""  # some templates open the reasoning
             return opened + self.text(spoken).removeprefix(" ")
-        both = self.text([*prompt[-4:], *spoken])  # alone, the first piece may lose its leading space
+        both = self.text([*prompt[-16:], *spoken])  # alone, the first piece may lose its leading space
         return both[len(before) :] if both.startswith(before) else self.text(spoken)
 
     def text(self, ids: Ids) -> str:

@@ -30,6 +30,8 @@ def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> 
     if need != "prompts" or prompt is None:
         replies, preferences = _replies(layout, row, judged=need in ("preferences", "anything"))
     prompt, replies = _align(prompt, replies, layout)
+    if isinstance(prompt, str) and not prompt.strip() and not layout.no_prompts:
+        raise BadRow(f"{fields['prompt']} is empty")
     if isinstance(system := row.get(fields["system"]), str):
         prompt = with_system(prompt, system)
     used = {fields[role] for role in _USED if role in fields}

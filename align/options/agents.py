@@ -110,6 +110,8 @@ class ReinforceOptions(OnPolicy):
 
     learning_rate: float = Field(5e-3, gt=0)
     """Adam's rate."""
+    max_grad_norm: float | None = Field(None, gt=0)
+    """Longer gradients are scaled down to this norm, or none."""
     baseline: bool = True
     """Subtract a learned value from each return."""
 
@@ -143,7 +145,7 @@ class TRPOOptions(Rolling):
     """Trust region policy optimisation."""
 
     max_kl: float = Field(0.01, gt=0)
-    """The most that one update may move the policy, in nats a step."""
+    """The most that one update may move the policy, in nats a step. It falls with the rate."""
     damping: float = Field(0.1, ge=0)
     """Added to the Fisher matrix's diagonal."""
     cg_steps: int = Field(15, ge=1)

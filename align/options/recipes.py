@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from align.errors import UserError, suggest
 from align.options.agents import AgentOptions, agent_kind, environment_id
 from align.options.shared import Options
+from align.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
 
@@ -52,11 +53,12 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         with Path(path).expanduser().open("rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_RECIPE_BYTES:
                 raise UserError(f"{path}: a recipe may be at most 1 MiB.")
-            recipe = yaml.load(file, _RecipeLoader)
+            recipe = yaml.load(as_lines(file.read(), path), _RecipeLoader)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split()).replace('in "<file>",', "at")
+        raise UserError(f"{path} is not valid YAML: {cause}") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to be a recipe.") from error
     if not isinstance(recipe, dict):

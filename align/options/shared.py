@@ -91,7 +91,7 @@ class Training(Seeded):
 class Engine(Options):
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a CUDA GPU where there is one."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
     """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in one pass. It sets memory use, not the result. Default: 1024 on a CPU, 4096 on a GPU."""

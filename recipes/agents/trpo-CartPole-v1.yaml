@@ -4,3 +4,4 @@ env: CartPole-v1
 horizon: 128
 damping: 0.01
 lam: 0.95
+stop_at: 495

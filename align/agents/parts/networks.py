@@ -83,8 +83,12 @@ class Descent:
         self.parameters, self.options = list(parameters), options
         self.adam = torch.optim.Adam(self.parameters, fused=True)
 
+    def share(self, done: int) -> float:
+        """How much of the full rate is left after this many environment steps."""
+        return rl.linear_decay(done - 1, self.options.steps) if self.options.decay else 1.0
+
     def minimise(self, loss: Tensor, done: int) -> float:
-        """One step, at the rate for this many environment steps. Only our own parameters get gradients."""
+        """One step. Only our own parameters get gradients."""
         options, value = self.options, loss.item()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
@@ -94,9 +98,7 @@ class Descent:
             parameter.grad = gradient.contiguous()  # the fused kernel reads memory in order
         if options.max_grad_norm is not None:
             self.adam.grad_scale = (norm / options.max_grad_norm).clamp(min=1.0)  # type: ignore[attr-defined]
-        self.adam.param_groups[0]["lr"] = options.learning_rate * (
-            rl.linear_decay(done - 1, options.steps) if options.decay else 1
-        )
+        self.adam.param_groups[0]["lr"] = options.learning_rate * self.share(done)
         self.adam.step()
         return value
 

@@ -1,0 +1,32 @@
+"""The quickstart on its real models, at a small size. docs/results.md has its figures at full size."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+import align
+from tests import tiny
+
+
+def test_the_stages_chain_and_the_verdict_is_on_openings_that_none_trained_on(monkeypatch):
+    module = importlib.import_module("align.commands.quickstart")
+    openings = (Path(module.__file__).parent / "openings.txt").read_text().splitlines()
+    assert len(set(openings)) == len(openings) > 250
+    Path("openings.txt").write_text("\n".join(openings[:16]))
+    monkeypatch.setattr(module, "files", lambda _: Path())
+    monkeypatch.setattr(module, "REPLIES", module.REPLIES | {"max_new_tokens": 4})
+    monkeypatch.setattr(module, "REWARD", module.REWARD | {"steps": 1})
+    monkeypatch.setattr(module, "PPO", module.PPO | {"steps": 1, "batch_size": 4})
+
+    results = align.quickstart(out="run")["eval"]
+    assert json.loads(Path("run/summary.json").read_text())["eval"] == results
+    held_out = [row for row in tiny.read_rows(Path("run/ppo/samples.jsonl")) if row.get("held_out") == "after"]
+    judged = align.score(reward=module.JUDGE, data=held_out)
+    assert results["favourable_after"] == pytest.approx(sum(row["score"] > 0 for row in judged) / len(judged))
+    assert 0 <= results["favourable_before"] <= 1
+    assert results["kl"] != 0
+    pairs = tiny.read_rows(Path("run/pairs.jsonl"))
+    trained_on = [pair for pair in pairs if pair["prompt"] not in {row["prompt"] for row in held_out}]
+    assert json.loads(Path("run/reward/summary.json").read_text())["data"]["pairs"] == len(trained_on) < len(pairs)
