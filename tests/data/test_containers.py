@@ -189,7 +189,8 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
     with pytest.raises(UserError) as caught:
         read(name)
     for line in [
-        "8 broken rows", "b.jsonl, row 1: it is not valid JSON", "row 6: it is not an object", "row 7: it has no chosen",
+        "8 broken rows", "b.jsonl, row 1: it is not valid JSON", "row 6: it is not an object",
+        "row 7: it has no chosen",
         "row 8: it holds half of a surrogate", "row 9: it has two fields named chosen",
         "row 10: it is over the limit",
         "rows 11, 12: it is nested over the limit", "--skip-bad-rows",

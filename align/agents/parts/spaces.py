@@ -46,8 +46,8 @@ def is_atari(name: str) -> bool:
     return name.startswith("ALE/") or "NoFrameskip" in name
 
 
-def _is_real_box(space: gymnasium.Space[Any]) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f"
+def _is_bounded_box(space: gymnasium.Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
 
 
 def _is_picture(space: gymnasium.Space[Any]) -> bool:
@@ -65,16 +65,14 @@ class Spaces:
         self.discrete = isinstance(self.action, spaces.Discrete)
         if not self.observation.is_np_flattenable:
             raise UserError(f"{options.env}'s observations, {self.observation}, have no fixed size.")
-        if not self.discrete and not _is_real_box(self.action):
-            raise UserError(f"{options.env}'s actions are {self.action}. The agents take Discrete or Box actions.")
+        if not self.discrete and not _is_bounded_box(self.action):
+            raise UserError(f"{options.env}'s actions are {self.action}. The agents take Discrete or a bounded Box.")
         kind: Actions = "discrete" if self.discrete else "continuous"
         if kind not in options.actions:
             fitting = ", ".join(name for name, agent in AGENTS.items() if kind in agent.actions)
             raise UserError(
                 f"{options.env} has {kind} actions, which {options.algorithm} cannot take. These can: {fitting}."
             )
-        if not self.discrete and not spaces.Box.is_bounded(self.action):
-            raise UserError(f"{options.env}'s actions, {self.action}, need finite bounds.")
         self.shape: tuple[int, ...] = (STACK, *FRAME) if self.pixels else (spaces.flatdim(self.observation),)
         self.actions = spaces.flatdim(self.action)  # how many there are, or how many numbers make one
 
