@@ -16,10 +16,6 @@ def function_file(name: str) -> Path | None:
     return Path(file).expanduser() if file.lower().endswith(".py") else None
 
 
-def function_name(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def load_function(name: str) -> Callable[..., Any]:
     file, wanted = function_file(name), name.rpartition(":")[2]
     if file is None:
@@ -43,9 +39,9 @@ class AskingFunction:
         function = load_function(function) if isinstance(function, str) else function
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self.function, self.name = function, function_name(function)
+        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._names = {p.name for p in named}
+        self.names = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty and p.name not in settings]
         self._settings = settings
 
@@ -53,7 +49,7 @@ class AskingFunction:
         return name in self._required
 
     def takes(self, name: str) -> bool:
-        return self._takes_all or name in self._names
+        return self._takes_all or name in self.names
 
     def check(self, offered: Collection[str], where: str) -> None:
         for name in self._required:
@@ -67,3 +63,11 @@ class AskingFunction:
         return self.function(
             **{name: value for name, value in {**offered, **self._settings}.items() if self.takes(name)}
         )
+
+
+def refuse_unused(settings: Mapping[str, Any], functions: Collection[AskingFunction]) -> None:
+    """A mistyped setting would otherwise leave a function at its default."""
+    for name in settings:
+        if not any(function.takes(name) for function in functions):
+            asked = (each for function in functions for each in function.names)
+            raise UserError(f"--settings: none of your functions asks for {name}.{suggest(name, asked)}")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from align import rl
-from align.errors import UserError
+from align.errors import UserError, first_line
 from align.functions import AskingFunction
 from align.options.shared import Clipping
 
@@ -41,7 +41,7 @@ class Episodes:
         cut = self.truncated | (last & ~self.terminated)
         ends = (self.terminated | cut)[self.mask].nonzero()[:, 0]
         lengths = ends.diff(prepend=ends.new_full((1,), -1))
-        mask = torch.arange(int(lengths.max()), device=ends.device) < lengths[:, None]
+        mask = torch.arange(self.mask.shape[1], device=ends.device) < lengths[:, None]
         parts = (self.rewards, self.values, self.next_values, self.terminated, cut, self.mask)
         spread = (part.new_zeros(mask.shape).masked_scatter(mask, part[self.mask]) for part in parts)
         return Episodes(*spread), self.mask.nonzero()[ends, 0]
@@ -56,13 +56,18 @@ class Objective:
             None if function is None else AskingFunction(function, options.settings)
             for function in (options.loss, options.advantage)
         )
+        self.functions = [function for function in (self._loss, self._advantage) if function]
         mask, steps = torch.tensor([[True, True, True], [True, True, False]]), -torch.arange(1.0, 7).view(2, 3) / 4
         logp = steps.clone().requires_grad_()
         advantages = self.advantages(
             Episodes.of_replies(steps * mask, steps.square() * mask, mask), torch.zeros(2).long()
         )
         with torch.enable_grad():
-            self.loss(logp, steps, steps, -logp, advantages, mask)
+            losses = self.loss(logp, steps, steps, -logp, advantages, mask)
+            try:
+                losses.sum().backward()
+            except RuntimeError as error:
+                raise UserError(f"--loss has no gradient that torch can find: {first_line(error)}") from error
 
     def takes(self, name: str) -> bool:
         """Whether the user's loss asks for this input, which may take work to find."""
@@ -73,7 +78,7 @@ class Objective:
         if self._advantage is None:
             return rl.whiten(episodes.gae(self.options.gamma, self.options.lam)[0], episodes.mask)
         whole, rows = episodes.one_a_row()
-        offered = vars(whole) | {"mask": whole.mask.clone(), "groups": groups[rows]}
+        offered = vars(whole) | {"groups": groups[rows]}
         found = self._call(self._advantage, "--advantage", offered).detach().float()[whole.mask]
         if not found.isfinite().all():
             raise UserError(f"--advantage: {self._advantage.name} returned a value that is not finite.")
@@ -93,7 +98,8 @@ class Objective:
         return losses - self.options.entropy_coef * entropy if self.options.entropy_coef else losses
 
     def _call(self, function: AskingFunction, flag: str, tensors: dict[str, Tensor]) -> Tensor:
-        offered: dict[str, Any] = tensors | {"clip": self.clip, "gamma": self.options.gamma, "lam": self.options.lam}
+        offered: dict[str, Any] = {name: tensor.clone() for name, tensor in tensors.items()}  # it may write to them
+        offered |= {"clip": self.clip, "gamma": self.options.gamma, "lam": self.options.lam}
         function.check(offered, flag)
         shape = list(tensors["mask"].shape)
         try:

@@ -29,6 +29,7 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns
     file: str = ""
     row: int = 0
+    exact: bool = False  # a reply that continues the prompt brings its own space, if it wants one
 
     @property
     def place(self) -> str:
@@ -48,6 +49,11 @@ class Group:
 
     prompt: Ids
     replies: tuple[Reply, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """Of the prompt with its longest reply."""
+        return len(self.prompt) + max((len(reply.ids) for reply in self.replies), default=0)
 
 
 @dataclass(frozen=True, slots=True)

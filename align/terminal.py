@@ -1,7 +1,6 @@
 """Notes and progress bars. They go to standard error, which leaves standard output for results."""
 
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,7 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 LOG_SECONDS = 15  # between progress lines, where standard error is a file and cannot hold a bar
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_results, _console = (
+    Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True) for stderr in (False, True)
+)
 
 
 def printable(text: str) -> str:
@@ -21,11 +22,7 @@ def printable(text: str) -> str:
 
 def say(text: str, result: bool = False) -> None:
     """A `result` goes to standard output."""
-    if result:
-        encoding = sys.stdout.encoding or "utf-8"  # a Windows pipe cannot take every character
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    else:
-        _console.print(printable(text))
+    (_results if result else _console).print(printable(text))
 
 
 @contextmanager

@@ -4,10 +4,13 @@ import io
 import re
 
 from align.errors import UserError
+from align.terminal import say
 
 # Given every encoding to choose from, chardet takes short Western files for Central European ones.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_NOT_WESTERN = re.compile(rb"\xe2\x80[\x80-\xbf]|\xc3[\xa0-\xbf]|[\xa1-\xff]{4}")  # UTF-8 in part, or another script
+_NOT_WESTERN = re.compile(
+    rb"\xef\xbb\xbf|\xe2\x80[\x80-\xbf]|\xc3[\xa0-\xbf]|[\xa1-\xff]{4}"
+)  # UTF-8 in part, or another script
 
 
 def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
@@ -25,4 +28,6 @@ def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
             raise UserError(
                 f"{file}, line {line}: it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
             ) from None
+    elif encoding == "Windows-1252":
+        say(f"{file} is not UTF-8, and is read as Windows-1252. If its accents come out wrong, save it as UTF-8.")
     return io.TextIOWrapper(io.BytesIO(data), encoding)

@@ -37,6 +37,7 @@ ARCHITECTURES = {
     "granite": GROUPED | {"logits_scaling": 3.0},
     "gpt_oss": GROUPED | MIXED | {"num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
     "phimoe": GROUPED | {"sliding_window": 5, "num_local_experts": 2},  # its window is only in the mask
+    "xglm": {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 48},  # adds a table of positions
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bert": SIZES | {"intermediate_size": 48, "max_position_embeddings": 64},
 }

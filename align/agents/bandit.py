@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from align.agents.parts.agent import Agent
+from align.errors import UserError
 from align.options.agents import BanditOptions
 from align.records import Metrics
 
@@ -14,6 +15,8 @@ class EpsilonGreedy(Agent[BanditOptions]):
     pulls: Tensor
 
     def build(self) -> None:
+        if self.spaces.table != [1]:
+            raise UserError(f"A bandit has one state, and {self.options.env} has more. Try q-learning or dqn.")
         self.register_buffer("means", torch.zeros(self.spaces.actions))
         self.register_buffer("pulls", torch.zeros(self.spaces.actions))
 

@@ -12,6 +12,7 @@ from align import rl
 from align.agents.parts.networks import target_of
 from align.agents.parts.on_policy import OnPolicyAgent
 from align.agents.parts.policies import entropy
+from align.functions import refuse_unused
 from align.objectives import Objective
 from align.options.agents import PPOAgentOptions
 from align.records import Metrics
@@ -21,6 +22,7 @@ class PPO(OnPolicyAgent[PPOAgentOptions]):
     def build(self) -> None:
         super().build()
         self.objective, self.reference = Objective(self.options), target_of(self.network)
+        refuse_unused(self.options.settings, self.objective.functions)
 
     def learn(self) -> Metrics:
         options, losses = self.options, []

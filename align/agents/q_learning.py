@@ -3,7 +3,6 @@
 import statistics
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from align import rl
@@ -18,17 +17,21 @@ class QLearning(Agent[QLearningOptions]):
     q: Tensor
 
     def build(self) -> None:
-        if not isinstance(self.spaces.observation, Discrete):
+        if self.spaces.table is None:
             raise UserError(
                 f"A table needs numbered states, and {self.options.env} has {self.spaces.observation}. Try dqn."
             )
-        self.register_buffer("q", torch.zeros(self.spaces.shape[0], self.spaces.actions))
+        self.register_buffer("q", torch.zeros(*self.spaces.table, self.spaces.actions))
+
+    def states(self, observations: Tensor) -> tuple[Tensor, ...]:
+        """The table's index for each of these one-hot observations."""
+        return tuple(part.argmax(1) for part in observations.split(self.spaces.table, 1))
 
     def learn(self) -> Metrics:
         """One episode."""
         options, errors, end = self.options, [], min(self.done + LONGEST_STRETCH, self.steps)
         while self.done < end and not self.envs.finished:
-            row = self.q[self.envs.observations.argmax()]  # observations are one-hot
+            row = self.q[tuple(map(int, self.states(self.tensor(self.envs.observations))))]
             rate = options.learning_rate * rl.linear_decay(self.done, options.steps)
             exploring = self.random.random() < epsilon(options, self.done)
             action = self.random.integers(len(row), size=1) if exploring else row.argmax(0, keepdim=True).cpu().numpy()
@@ -42,7 +45,7 @@ class QLearning(Agent[QLearningOptions]):
         return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done)}
 
     def best_actions(self, observations: Tensor) -> Tensor:
-        return self.q[observations.argmax(1)].argmax(1)
+        return self.q[self.states(observations)].argmax(1)
 
     def values(self, observations: Tensor) -> Tensor:
-        return self.q[observations.argmax(1)].amax(1)
+        return self.q[self.states(observations)].amax(1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from align.checks.verdict import require
+from align.functions import refuse_unused
 from align.objectives import Episodes, Objective
 from align.options import CheckOptions, resolve
 from align.options.shared import Clipping
@@ -19,15 +20,22 @@ TOLERANCE = 1e-4
 def _objective(given: dict[str, Any]) -> tuple[Objective, torch.Generator]:
     options = resolve(CheckOptions, given)
     functions = Clipping(loss=options.loss, advantage=options.advantage, settings=options.settings)
-    return Objective(functions), torch.Generator().manual_seed(options.seed)
+    objective = Objective(functions)
+    refuse_unused(options.settings, objective.functions)
+    return objective, torch.Generator().manual_seed(options.seed)
 
 
-def _slopes(objective: Objective, log_ratio: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
-    """How the summed loss changes with each token's log-probability. The reference is the policy, so KL terms rest."""
+def _slopes(
+    objective: Objective, log_ratio: Tensor, advantages: Tensor, mask: Tensor, *, drifted: bool = False
+) -> Tensor:
+    """How the summed loss changes with each token's log-probability.
+
+    KL and entropy terms are at rest, unless the policy has `drifted` from the reference.
+    """
     old = torch.full_like(log_ratio, -1.1)
     logp = (old + log_ratio).requires_grad_()
-    losses = objective.loss(logp, old, logp.detach(), torch.ones_like(old), advantages, mask)
-    return torch.autograd.grad(losses[mask].sum(), logp)[0]
+    reference, entropy = (old - 2 * log_ratio, -logp) if drifted else (logp.detach(), -old)
+    return torch.autograd.grad(objective.loss(logp, old, reference, entropy, advantages, mask)[mask].sum(), logp)[0]
 
 
 def _advantages(objective: Objective, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -96,10 +104,15 @@ def masking(**given: Any) -> str:
     def littered(x: Tensor) -> Tensor:
         return torch.where(wide, F.pad(x, (0, 3)), torch.randn(wide.shape, generator=random))
 
-    wide, clean = F.pad(mask, (0, 3)), _slopes(objective, log_ratio, advantages, mask)
-    found = _slopes(objective, littered(log_ratio), littered(advantages), wide)
+    wide, clean = F.pad(mask, (0, 3)), _slopes(objective, log_ratio, advantages, mask, drifted=True)
+    found = _slopes(objective, littered(log_ratio), littered(advantages), wide, drifted=True)
     require(
         torch.allclose(found[wide], clean[mask], atol=TOLERANCE), "the loss changes with what lies outside the mask"
+    )
+    steps = (*torch.randn(2, *mask.shape, generator=random), mask)  # rewards and values are 0 outside the mask
+    narrow, padded = _advantages(objective, *steps), _advantages(objective, *(F.pad(x, (0, 3)) for x in steps))
+    require(
+        torch.allclose(padded[wide], narrow[mask], atol=TOLERANCE), "the advantages change with the padding's width"
     )
     return "padding of any width and content changes nothing"
 
@@ -108,9 +121,11 @@ def micro_batches(**given: Any) -> str:
     """A reply's gradient is the same in any micro-batch, so that memory settings cannot change the result."""
     objective, random = _objective(given)
     batch = _batch(random)
-    whole = _slopes(objective, *batch)
+    whole = _slopes(objective, *batch, drifted=True)
     for size in (1, 4):
-        parts = torch.cat([_slopes(objective, *part) for part in zip(*(x.split(size) for x in batch), strict=True)])
+        parts = torch.cat(
+            [_slopes(objective, *part, drifted=True) for part in zip(*(x.split(size) for x in batch), strict=True)]
+        )
         require(
             torch.allclose(parts[batch[2]], whole[batch[2]], atol=TOLERANCE),
             "a reply's gradient depends on its micro-batch. Statistics over replies belong in --advantage",

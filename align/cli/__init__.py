@@ -1,6 +1,8 @@
 """The `align` command: parse the arguments, call the command's function, and print what came of it."""
 
+import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +16,8 @@ from align.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot take every character
     try:
         kind, given = parse(sys.argv[1:] if arguments is None else arguments)
         options = resolve(kind, given)  # a mistyped option is refused before torch loads
@@ -24,6 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if getattr(result, "passed", True) else 1
     except UserError as error:
         print(f"align: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search(r"out of memory|can't allocate memory", str(error)):
+            raise
+        print("align: out of memory. Try a lower --micro-tokens or --max-length, or a smaller model.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

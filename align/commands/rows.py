@@ -10,12 +10,13 @@ from align.commands.output import check_output, write_rows
 from align.data.export import text_fields
 from align.errors import UserError
 from align.evaluation import draw_replies
+from align.functions import refuse_unused
 from align.hardware import Hardware
 from align.options import PairsOptions, SampleOptions, ScoreOptions, resolve
 from align.options.shared import Sampling
 from align.pretrained import Pretrained
-from align.records import Response
-from align.rewards import ModelReward, load_reward
+from align.records import Example, Response
+from align.rewards import ModelReward, Reward, load_reward
 from align.terminal import progress, say
 
 CHUNK = 256  # replies between reports of progress
@@ -41,8 +42,8 @@ def make_pairs(**given: Any) -> Rows:
     """Rows of `prompt`, `chosen` and `rejected`, labelled by `reward`. See `align.options.PairsOptions`."""
     options = resolve(PairsOptions, given)
     check_output(options)
-    sampler, reward = _Sampler(options, once_each=True), load_reward(options, Hardware.of(options))
-    reward.check(prompt.example for prompt in sampler.prompts)
+    sampler = _Sampler(options, once_each=True)
+    reward = _checked_reward(options, [prompt.example for prompt in sampler.prompts])
     rows, ties = [], 0
     for responses in sampler.chunks():
         scored = iter(zip(reward(responses), responses, strict=True))
@@ -74,10 +75,9 @@ def score(**given: Any) -> Rows:
     ledger = data.Ledger(options.skip_bad_rows)
     found = data.read(options.data, options, "replies", ledger)
     ledger.settle()
-    reward = load_reward(options, Hardware.of(options))
-    reward.check(found.examples)
-    if not isinstance(reward, ModelReward) and reward.function.needs("tokens"):
-        raise UserError(f"{reward.function.name} asks for tokens, which only a sampled reply has.")
+    reward = _checked_reward(options, found.examples)
+    if any(function.needs("tokens") for function in reward.functions):
+        raise UserError("--reward asks for tokens, which only a sampled reply has.")
     responses, scores = [Response(example, reply) for example in found.examples for reply in example.replies], []
     with progress("score", len(responses)) as advance:
         for start in range(0, len(responses), CHUNK):
@@ -100,6 +100,13 @@ def score(**given: Any) -> Rows:
     return rows
 
 
+def _checked_reward(options: PairsOptions | ScoreOptions, examples: list[Example]) -> Reward:
+    reward = load_reward(options, Hardware.of(options))
+    refuse_unused(options.settings, reward.functions)
+    reward.check(examples)
+    return reward
+
+
 def _other_columns(response: Response, *taken: str) -> dict[str, Any]:
     return {name: value for name, value in response.example.columns.items() if name not in taken}
 
@@ -109,7 +116,9 @@ class _Sampler:
         self.options, self.hardware, self.pretrained = options, Hardware.of(options), Pretrained.find(options.model)
         self.renderer, ledger = data.Renderer(self.pretrained, options), data.Ledger(options.skip_bad_rows)
         examples = data.read(options.data, options, "prompts", ledger).examples
-        self.prompts = data.prompts(data.distinct(examples) if once_each else examples, self.renderer, options, ledger)
+        self.prompts = data.prompts(
+            data.distinct(examples, ledger) if once_each else examples, self.renderer, options, ledger
+        )
         data.require(self.prompts, options.data, ledger)
         self.conversational = any(not isinstance(prompt.example.prompt, str) for prompt in self.prompts)
 

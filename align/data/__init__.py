@@ -1,6 +1,6 @@
 """From files to examples to token ids.
 
-`sources` finds files, `containers` turns them into rows, `layouts` recognises the columns, `rows` makes
+`sources` finds files, `containers` turns them into rows, `recognition` finds the layout, `rows` makes
 examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
 """
 

@@ -37,7 +37,7 @@ def read_file(path: Path, options: Reading) -> Rows:
             yield from enumerate(_parquet_rows(path), 1)
         else:
             yield from _text_rows(path, options)
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.") from error
 
 

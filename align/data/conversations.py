@@ -2,11 +2,11 @@
 
 import ast
 import json
-import math
 import re
 from typing import Any
 
 from align.data.ledger import BadRow
+from align.data.limits import check_row
 from align.prefixes import shared_length
 from align.records import Message, Text
 
@@ -14,18 +14,21 @@ _ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user", "prompter": "user",
     "assistant": "assistant", "gpt": "assistant", "bot": "assistant", "model": "assistant",
-    "function_call": "assistant",
+    "chatgpt": "assistant",    "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool",
 }  # fmt: skip
 
 _HH_START = re.compile(r"\s*Human:")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 _HELPSTEER_TURN = re.compile(r"\n<extra_id_1>(User|Assistant)\n")
-_TURNS_IN_A_CELL = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""")
+_OPENS_A_RECORD = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|messages)["']\s*:""", re.IGNORECASE)
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_SPEECH = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and any(str(name).lower() in ("role", "from") for name in value)
+    names = {str(name).lower() for name in value} if isinstance(value, dict) else set()
+    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
 
 
 def is_transcript(value: Any) -> bool:
@@ -33,16 +36,26 @@ def is_transcript(value: Any) -> bool:
 
 
 def is_conversation(cell: str) -> bool:
-    return is_transcript(cell) or bool(_TURNS_IN_A_CELL.match(cell))
+    return is_transcript(cell) or _spells_turns(cell)
+
+
+def _spells_turns(cell: str) -> bool:
+    """Messages written out in a cell, and not just any reply that is JSON."""
+    return bool(
+        _OPENS_A_RECORD.match(cell) and cell.rstrip()[-1] in "]}" and _SPEAKER.search(cell) and _SPEECH.search(cell)
+    )
 
 
 def decoded(cell: str) -> Any:
     """A list or dictionary in a table's cell, as JSON or as pandas writes it. None if it is neither."""
-    for parse in (json.loads, ast.literal_eval):
+    printed = re.sub(r"""(['"]\})\s+(\{')""", r"\1, \2", cell.strip())  # numpy prints no commas
+    for parse, text in ((json.loads, cell), (ast.literal_eval, printed)):
         try:
-            return parse(cell.strip())
+            value = parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
+        check_row(value)
+        return value
     return None
 
 
@@ -54,17 +67,11 @@ def as_list(value: Any) -> list[Any] | None:
 
 def as_text(value: Any, column: str) -> Text:
     if isinstance(value, str):
-        if not _TURNS_IN_A_CELL.match(value):
+        if not _spells_turns(value):
             return value
-        inside = decoded(value)
-        if inside is None and value.lstrip().startswith("["):
-            raise BadRow(f"{column} looks like a list of messages, but is not valid JSON")
-        if not (isinstance(inside, dict) and "messages" in inside) and not is_turn(
-            inside[0] if isinstance(inside, list) else inside
-        ):
-            return value
-        value = inside
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+        if (value := decoded(value)) is None:
+            raise BadRow(f"{column} looks like messages, but is not valid JSON")
+    if value is None:
         raise BadRow(f"it has no {column}")
     if isinstance(value, bool | int | float):
         return json.dumps(value)
@@ -132,7 +139,7 @@ def shared_prompt(sides: list[Text]) -> tuple[Text, list[Text]]:
         if len(texts) < len(sides):
             raise BadRow("it has no prompt, and its replies are not whole conversations")
         words = texts[0][: shared_length(texts)][::-1]
-        end = len(re.sub(r"\A\S*\s*", "", words))  # back to the end of the last whole word
+        end = len(re.sub(r"\A[!-\u2e7f]*\s*", "", words))  # back to a whole word, in scripts that space their words
         return texts[0][:end], [text[end:] for text in texts]
     talks = [list(side) for side in sides if not isinstance(side, str)]
     cut = None

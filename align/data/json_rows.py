@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from align.data.conversations import is_turn
 from align.data.ledger import BadRow
 from align.data.limits import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE
 from align.data.tables import Rows
@@ -57,7 +58,7 @@ def _line_rows(lines: Iterable[str]) -> Rows:
 
 def _document_rows(file: str, text: str) -> Rows:
     """After an error in a document there is no telling where the next row starts, so it stops the reading."""
-    values, position = [], 0
+    values, position = list[Any](), 0
     while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, position = _decoder.raw_decode(text, position)
@@ -70,7 +71,8 @@ def _document_rows(file: str, text: str) -> Rows:
             raise UserError(
                 f"{file}, from line {line}: {TOO_DEEP if isinstance(error, RecursionError) else error}."
             ) from None
-        values += value if isinstance(value, list) else [value]
+        is_talk = isinstance(value, list) and value and all(map(is_turn, value))
+        values += [{"messages": value}] if is_talk else value if isinstance(value, list) else [value]
     if len(values) == 1 and isinstance(values[0], dict):  # an export that wraps its rows
         wrapped = [rows for name, rows in values[0].items() if name.lower() in ("data", "rows", "examples", "items")]
         values = wrapped[0] if len(wrapped) == 1 and isinstance(wrapped[0], list) else values

@@ -61,12 +61,19 @@ def split(options: LanguageTraining, need: Need, ledger: Ledger) -> tuple[list[E
     return training, sorted(held_out, key=prompt_hash)
 
 
-def distinct(examples: Sequence[Example]) -> list[Example]:
-    """A preference file repeats a prompt for each of its pairs. The first row stands for them all."""
-    first: dict[bytes, Example] = {}
+def distinct(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
+    """A preference file repeats a prompt for each of its pairs, and the first row stands for them all.
+
+    Rows of prompts alone all stay: their other columns, or how often they come, may matter.
+    """
+    seen, kept = set[bytes](), []
     for example in examples:
-        first.setdefault(digest(example.prompt, "user"), example)
-    return list(first.values())
+        if (key := digest(example.prompt, "user")) in seen and len(example.replies) > 1:
+            ledger.add(Unusable("its prompt is an earlier row's"), example.file, example.row)
+        else:
+            seen.add(key)
+            kept.append(example)
+    return kept
 
 
 def prompts(
@@ -81,7 +88,7 @@ def prompts(
     kept = []
     for example, group in zip(examples, renderer.prompts(examples, limit, room), strict=True):
         if isinstance(group, Group):
-            kept.append(Prompt(renderer.with_system(example), group.prompt))
+            kept.append(Prompt(replace(renderer.with_system(example), exact=True), group.prompt))
         else:
             ledger.add(group, example.file, example.row)
     return kept

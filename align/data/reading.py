@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
 from align.data.columns import column_name
-from align.data.layouts import Layout, Need, Row, recognise
+from align.data.layouts import Layout, Need, Row
 from align.data.ledger import BadRow, Ledger
 from align.data.limits import check_row
+from align.data.recognition import recognise
 from align.data.rows import MAX_REPLIES, to_example
 from align.data.sources import TRAINING, Table, tables
 from align.data.verdicts import AmbiguousWinner, by_score, number
@@ -71,7 +73,7 @@ def _sound_rows(table: Table, data: Data, ledger: Ledger) -> Iterator[tuple[int,
                 raise original
             if not isinstance(original, Mapping):
                 raise BadRow("it is not an object with named fields")
-            row = {column_name(name): value for name, value in original.items()}
+            row = {column_name(name): _plain(value) for name, value in original.items()}
             if len(row) < len(original):
                 raise BadRow("two of its fields have names that differ only in case or punctuation")
             check_row(row)
@@ -79,6 +81,12 @@ def _sound_rows(table: Table, data: Data, ledger: Ledger) -> Iterator[tuple[int,
             ledger.add(problem, table.name, place)
         else:
             yield place, row, original
+
+
+def _plain(value: Any) -> Any:
+    """pandas holds lists as arrays, and a missing value as NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _gather_scored(examples: list[Example], column: str) -> list[Example]:

@@ -88,10 +88,10 @@ class Renderer:
         With `keep_all`, a prompt that leaves the replies under half of the limit loses its own beginning.
         """
         for group in self._shortened(examples, limit):
-            if not isinstance(group, Group) or _length(group) <= limit:
+            if not isinstance(group, Group) or group.length <= limit:
                 yield group
                 continue
-            prompt, longest = list(group.prompt), _length(group) - len(group.prompt)
+            prompt, longest = list(group.prompt), group.length - len(group.prompt)
             if keep_all and (excess := len(prompt) - max(limit - longest, limit // 2)) > 0:
                 del prompt[len(self._opening) : len(self._opening) + excess]
             if (room := limit - len(prompt) - len(self._closing)) < 1:
@@ -115,7 +115,7 @@ class Renderer:
         for start in range(0, len(examples), CHUNK):
             chunk = [self.with_system(example) for example in examples[start : start + CHUNK]]
             for example, group in zip(chunk, self._encode(chunk), strict=True):
-                too_long = isinstance(group, Group) and _length(group) > limit
+                too_long = isinstance(group, Group) and group.length > limit
                 yield self._drop_old_turns(example, limit) or group if too_long else group
 
     def _drop_old_turns(self, example: Example, limit: int) -> Group | BadRow | None:
@@ -128,7 +128,7 @@ class Renderer:
         def fits(start: int) -> bool:
             (group,) = self._encode([replace(example, prompt=system + turns[start:])])
             tried[start] = group
-            return isinstance(group, BadRow) or _length(group) <= limit
+            return isinstance(group, BadRow) or group.length <= limit
 
         return tried[starts[min(bisect_left(starts, True, key=fits), len(starts) - 1)]] if starts else None
 
@@ -225,7 +225,3 @@ def _saved_settings(pretrained: "Pretrained") -> dict[str, Any]:
     if settings.get("format", FORMAT) > FORMAT:
         raise UserError(f"{pretrained.name} was saved by a later align. Upgrade to read it.")
     return settings
-
-
-def _length(group: Group) -> int:
-    return len(group.prompt) + max((len(reply.ids) for reply in group.replies), default=0)

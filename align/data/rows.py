@@ -15,7 +15,7 @@ from align.data.conversations import (
 )
 from align.data.layouts import Layout, Need, Row
 from align.data.ledger import BadRow
-from align.records import Example, Message, Preference, Text, as_messages
+from align.records import Example, Message, Preference, Text, as_messages, last_said
 
 MAX_REPLIES = 256  # to one prompt; every two of them make a pair
 
@@ -27,8 +27,11 @@ def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> 
     prompt = _prompt(layout, row) if "prompt" in fields else None
     replies: list[Text] = []
     preferences: tuple[Preference, ...] = ()
-    if need != "prompts" or prompt is None:
+    try:  # even where only prompts are needed, the replies may hold more of the prompt
         replies, preferences = _replies(layout, row, judged=need in ("preferences", "anything"))
+    except BadRow:
+        if need != "prompts" or prompt is None:
+            raise
     prompt, replies = _align(prompt, replies, layout)
     if isinstance(prompt, str) and not prompt.strip() and not layout.no_prompts:
         raise BadRow(f"{fields['prompt']} is empty")
@@ -38,7 +41,7 @@ def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> 
     columns = {name: value for name, value in row.items() if name not in used}
     if tools := _tools(row, fields.get("prompt", "")):
         columns["tools"] = tools
-    return Example(prompt, tuple(replies), preferences, columns, file, number)
+    return Example(prompt, tuple(replies), preferences, columns, file, number, layout.exact)
 
 
 def with_system(prompt: Text, system: str | None) -> Text:
@@ -143,14 +146,16 @@ def _scored(layout: Layout, row: Row) -> tuple[list[Any], list[float]]:
         mark = next((name for name in (*ROLES["score"], "rank") if name in record), None)
         if text is None or mark is None:
             raise BadRow(f"each of {fields['replies']} needs a response, and a score or a rank")
-        texts.append(record[text])
-        scores.append(verdicts.number(record[mark], mark) * (-1 if mark == "rank" else 1))
+        if record[mark] is not None:  # a reply that nobody rated is in no pair
+            texts.append(record[text])
+            scores.append(verdicts.number(record[mark], mark) * (-1 if mark == "rank" else 1))
     return texts, scores
 
 
 def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Text, list[Text]]:
     """Settle where the prompt ends and the replies begin, whether the prompt is given, implied or repeated."""
-    if replies and all(map(is_transcript, replies)):
+    asked = "" if prompt is None else last_said(prompt, "user").strip()
+    if replies and all(is_transcript(reply) and asked in reply for reply in replies):
         replies = [transcript_turns(str(reply)) for reply in replies]
     if prompt is None and layout.kind == "verdict" and all(isinstance(reply, str) for reply in replies):
         return "", replies  # two texts judged on their own, which share an opening only by chance
@@ -167,10 +172,9 @@ def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Te
             str(reply)[len(prompt) :] if layout.repeats_prompt and str(reply).startswith(prompt) else reply
             for reply in replies
         ]
-    if not replies:  # a whole conversation: its last answer is the reply
-        answers = [place for place, turn in enumerate(prompt) if turn["role"] == "assistant"]
-        if answers and answers[-1] == len(prompt) - 1:
-            prompt, replies = prompt[:-1], [prompt[-1:]]
+    said = [last_said(reply, "assistant") for reply in replies]
+    if prompt[-1]["role"] == "assistant" and (not replies or prompt[-1]["content"] in said):  # it ends in its answer
+        prompt, replies = prompt[:-1], replies or [prompt[-1:]]
     if not prompt:
         raise BadRow("its conversation has no turn before the assistant's")
     # A transcript's reply keeps the space that follows "Assistant:", which a chat template has no use for.

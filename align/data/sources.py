@@ -68,21 +68,29 @@ def _through_datasets(name: str, loader: str, *arguments: str) -> Any:
 def _files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
     """A folder's data files. Where their names mark splits, only one split's, so that test rows are not trained on."""
     found = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        file: _words(str(file.relative_to(folder)))
         for file in sorted(folder.rglob("*"))
         if file.is_file() and suffix(file) in SUFFIXES and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
     }
     if not found:
         raise UserError(f"{folder} holds no data files ({', '.join(sorted(SUFFIXES))}).")
-    for wanted in [split] if split else splits:
-        words = set(re.findall(r"[a-z]+", wanted.lower()))
-        if files := [file for file, named in found.items() if words <= named]:
-            if len(files) < len(found):
-                say(f"{folder}: reading only the {len(files)} of {len(found)} files that have {wanted} in their name.")
-            return files
-    if split:
+    matches = (
+        [file for file, words in found.items() if _words(name) <= words] for name in ([split] if split else splits)
+    )
+    files = next(filter(None, matches), [])
+    if not files and not split:
+        files = [file for file, words in found.items() if not words & {*TRAINING, *HELD_OUT}] or list(found)
+    if not files:
         raise UserError(f"{folder} has no file with {split} in its name.")
-    return list(found)
+    if len(shards := {match[1] for file in files if (match := re.match(r"(.+)-\d{5}-of-\d{5}", file.name))}) > 1:
+        raise UserError(f"{folder} has the splits {', '.join(sorted(shards))}. Name one, as {folder}:{min(shards)}.")
+    if len(files) < len(found):
+        say(f"{folder}: reading {len(files)} of its {len(found)} files, from {files[0].name}. Others are other splits.")
+    return files
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", name.lower()))
 
 
 def _in_memory(name: str, source: Any, split: str | None, splits: Sequence[str]) -> Table:

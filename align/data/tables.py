@@ -1,12 +1,12 @@
 """Rows from a grid of cells.
 
 Every cell stays text, so "NA" and "007" are replies. The header is the row that names the most columns that we know,
-and a title above it is skipped.
+and a title above it is skipped, as is the header again where files were joined.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from align.data.columns import KNOWN, ROLES, column_name, position
@@ -32,6 +32,12 @@ def known_names(cells: Sequence[str], options: Reading) -> int:
     return len(names & {*known, *map(column_name, given)})
 
 
+def _names_its_role(cells: Sequence[str], options: Reading) -> bool:
+    """Whether the cell at some position in --columns is a name for that very field."""
+    places = {column_name(role): position(place) or 0 for role, place in options.columns.items()}
+    return any(0 < n <= len(cells) and column_name(cells[n - 1]) in ROLES.get(role, ()) for role, n in places.items())
+
+
 def with_header(file: str, grid: Grid, options: Reading) -> Rows:
     grid = ((number, cells) for number, cells in grid if isinstance(cells, BadRow) or any(map(str.strip, cells)))
     head = list(islice(grid, HEAD_ROWS))
@@ -43,10 +49,12 @@ def with_header(file: str, grid: Grid, options: Reading) -> Rows:
     filled = {place: sum(bool(cell.strip()) for cell in cells) for place, cells in sound}
     start, header = max(sound, key=lambda row: known_names(row[1], options))
     by_position = bool(mapped) and all(position(name) is not None for name in mapped)
-    if known_names(header, options) < (min(2, len(header)) if by_position else 1):
+    if known_names(header, options) < (2 if by_position and not _names_its_role(header, options) else 1):
         start, header = next((row for row in sound if filled[row[0]] > 1), sound[0])  # a title fills one cell
         if by_position:  # there is no header
             start, header = start - 1, [""] * max(len(cells) for _, cells in sound)
+    while header and not header[-1].strip() and any(map(str.strip, header)):  # a separator that ends each line
+        header = header[:-1]
     if any(filled.get(place, 0) >= max(3, filled.get(start, 0)) for place in range(start)):
         raise UserError(f"{file}, row {head[start][0]}: this header has rows of data above it. Move it to the top.")
     names = [cell.strip() or f"column_{place}" for place, cell in enumerate(header, 1)]
@@ -62,7 +70,5 @@ def with_header(file: str, grid: Grid, options: Reading) -> Rows:
             yield number, BadRow(f"{errors[0]} holds a formula's error")
         elif any(map(str.strip, cells[len(names) :])):
             yield number, BadRow(f"it has more cells than the header's {len(names)}: is a separator not quoted?")
-        elif [cell.strip().lstrip("\ufeff") for cell in cells] != [
-            cell.strip() for cell in header
-        ]:  # joined files repeat it
+        elif not all(cell.strip("\ufeff ") == name.strip() for cell, name in zip_longest(cells, header, fillvalue="")):
             yield number, dict(zip(names, cells, strict=False))

@@ -1,6 +1,7 @@
 """From examples to the text that a model reads: by its chat template, or in the plain format if it has none."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from align.errors import first_line
 from align.records import Example, Message, Text, as_messages
 
 THINK, END_THINK = "<think>", "</think>"
+_TWO_WORDS = re.compile(r"[!-\u2e7f][^\W\u2e80-\U0010ffff]")  # in a script that spaces its words
 
 
 class Template:
@@ -24,7 +26,7 @@ class Template:
         if not self.is_chat(example):
             prompt = str(example.prompt)
             said = "".join(turn["content"] for turn in as_messages("" if reply is None else reply, "assistant"))
-            return prompt + " " * bool(prompt[-1:].strip() and said[:1].isalnum()) + said
+            return prompt + " " * bool(not example.exact and _TWO_WORDS.fullmatch(prompt[-1:] + said[:1])) + said
         turns = as_messages(example.prompt, "user") + ([] if reply is None else as_messages(reply, "assistant"))
         tools = example.columns.get("tools") or None
         if not self.tokenizer.chat_template:

@@ -1,6 +1,8 @@
 """From what a row says about its replies to preferences between them. Which side won is never guessed."""
 
 import math
+import re
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
@@ -12,8 +14,8 @@ from align.records import Preference
 FIRST, SECOND, TIE = 1.0, 0.0, 0.5  # the probability that the first reply is better
 
 _WORDS = {
-    **dict.fromkeys(("first", "model_a", "left"), FIRST),
-    **dict.fromkeys(("second", "model_b", "right"), SECOND),
+    **dict.fromkeys(("first", "left"), FIRST),
+    **dict.fromkeys(("second", "right"), SECOND),
     **dict.fromkeys(("tie", "tied", "tie_bothbad", "both_bad", "both", "neither", "equal", "draw", "same"), TIE),
 }
 
@@ -25,6 +27,8 @@ class AmbiguousWinner(Exception):
 def number(value: Any, column: str) -> float:
     if value is None or value == "":
         raise BadRow(f"it has no {column}")
+    if isinstance(value, str) and re.search(r"[1-9]\d*,\d{3}$", value.strip()):
+        raise BadRow(f"{column} has a comma that may mark thousands or decimals")
     try:
         result = float(value.replace(",", ".").replace("−", "-") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
@@ -56,7 +60,8 @@ def verdict(layout: Layout, row: Row) -> Preference:
         return Preference(0, 1, share, margin) if share >= TIE else Preference(1, 0, 1 - share, margin)
     if "strength" in fields:  # HelpSteer: positive means that the second reply wins
         strength = number(row.get(fields["strength"]), fields["strength"])
-        return by_score([0.0, strength])[0]._replace(margin=abs(strength))
+        swapped = _marks([fields["first"], fields["second"]]) == ["2", "1"]
+        return by_score([strength, 0.0] if swapped else [0.0, strength])[0]._replace(margin=abs(strength))
     return by_score([number(row.get(fields[role]), fields[role]) for role in ("first_score", "second_score")])[0]
 
 
@@ -80,31 +85,45 @@ def _label(value: Any) -> str:
         return column_name(str(value).strip())
 
 
+def _marks(sides: Sequence[str]) -> list[str]:
+    """What tells the two replies' columns apart, if their names say: a and b, or 1 and 2, in either order."""
+    parts = [set(re.findall(r"[a-z]+|\d+", side)) if not side.startswith("column_") else set() for side in sides]
+    marks = ["".join(own - other) for own, other in (parts, parts[::-1])]
+    return marks if sorted(marks) in (["a", "b"], ["1", "2"]) else []
+
+
+def winner_labels(
+    sides: Sequence[str], voters: Sequence[str], votes: Sequence[Any], given: Sequence[str] | None
+) -> dict[str, float]:
+    """What each label in a winner column means. `votes` are the column's first values."""
+    ties = {word: TIE for word, vote in _WORDS.items() if vote == TIE}
+    if given:
+        one, two, *more = map(_label, given)
+        return ties | dict.fromkeys(more, TIE) | {one: FIRST, two: SECOND}
+    marks = _marks(sides)
+    letters = marks if "a" in marks else ["b", "a"] if marks == ["2", "1"] else ["a", "b"]
+    labels = dict(_WORDS)
+    for names in (letters, [f"model_{letter}" for letter in letters], marks, sides):
+        labels |= dict(zip(names, (FIRST, SECOND), strict=False))
+    if sides[0].startswith("human_ref_") and list(voters) == ["labels"]:  # SHP
+        labels |= {"1": labels["a"], "0": labels["b"]}
+    if (
+        "1" in marks
+        and voters
+        and voters[0].startswith("annotator")
+        and (len(voters) == 3 or "2" in map(_label, votes))
+    ):
+        labels["0"] = TIE  # PandaLM
+    return labels
+
+
 def _vote(layout: Layout, voter: str, value: Any) -> float:
-    label, first, second = _label(value), layout.fields["first"], layout.fields["second"]
-    if layout.winner_values:
-        one, two, *ties = map(_label, layout.winner_values)
-        meanings = (
-            {word: TIE for word, vote in _WORDS.items() if vote == TIE}
-            | dict.fromkeys(ties, TIE)
-            | {one: FIRST, two: SECOND}
+    if (label := _label(value)) in layout.labels:
+        return layout.labels[label]
+    if "0" not in layout.labels and re.fullmatch(r"true|false|-?[\d.]+", label):
+        raise AmbiguousWinner(
+            f"{voter} is {value}, which could mean either reply. Say which is which, as --winner-values 0,1 "
+            f"if 0 means that {layout.fields['first']} wins and 1 that {layout.fields['second']} does. "
+            "A third value is a tie."
         )
-    elif first == "human_ref_a" and voter == "labels":  # SHP
-        meanings = {"1": FIRST, "0": SECOND}
-    elif voter.startswith("annotator") and (first[-1], second[-1]) == ("1", "2"):  # PandaLM
-        meanings = {"1": FIRST, "2": SECOND, "0": TIE}
-    else:
-        meanings = _WORDS | {"a": FIRST, "b": SECOND}
-        if (first[-1], second[-1]) == ("b", "a"):  # --columns put them the other way round
-            meanings |= {"a": SECOND, "model_a": SECOND, "b": FIRST, "model_b": FIRST}
-        if (first[-1], second[-1]) == ("1", "2") and not first.startswith("column_"):
-            meanings |= {"1": FIRST, "2": SECOND}
-        meanings |= {first: FIRST, second: SECOND}
-        if label not in meanings and (label in ("true", "false") or label.lstrip("-").replace(".", "").isdecimal()):
-            raise AmbiguousWinner(
-                f"{voter} is {value}, which could mean either reply. Say which is which, as --winner-values 0,1 "
-                f"if 0 means that {first} wins and 1 that {second} does. A third value is a tie."
-            )
-    if label not in meanings:
-        raise BadRow(f"{voter} is {str(value)!r:.40}, which names neither reply (see --winner-values)")
-    return meanings[label]
+    raise BadRow(f"{voter} is {str(value)!r:.40}, which names neither reply (see --winner-values)")

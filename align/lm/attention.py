@@ -52,7 +52,9 @@ def attend(
     folded = (rows, key.shape[1], -1, size)  # query heads that share keys become rows of one product
     if layer.softcap is None and layer.sinks is None:
         if queries > 1:
-            return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=True)
+            if not query.is_cpu:  # CUDA's kernels take a mask or shared keys, but only the slowest takes both
+                key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=query.is_cpu)
         mixed = F.scaled_dot_product_attention(query.reshape(folded), key, value, mask, scale=layer.scale)
         return mixed.reshape(rows, heads, 1, -1)
     scores = (query.reshape(folded) @ key.mT).view(rows, heads, queries, -1).float() * layer.scale

@@ -32,7 +32,7 @@ def load_scorer(pretrained: Pretrained, hardware: Hardware, trainable: bool = Fa
             f"{pretrained.name} is not a reward model or sequence classifier, so its scores would be random. "
             "Train one with align reward."
         )
-    options = {"num_labels": 1, "ignore_mismatched_sizes": True} if trainable else {}
+    options = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True} if trainable else {}
     backbone, missing = _load(
         transformers.AutoModelForSequenceClassification, pretrained, hardware, trainable, **options
     )

@@ -97,11 +97,17 @@ class Model(nn.Module):
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return OutputLayer(weight, linear.bias, scale, cap, temperature)
 
+    def lower(self, dtype: torch.dtype) -> None:
+        """Round the weights, and the tables that are made at load. Scalar heads and rotary frequencies stay in fp32."""
+        stored, head = self.backbone.state_dict().keys(), set(self.head.parameters() if self.head else ())
+        tables = [table for name, table in self.backbone.named_buffers() if name not in stored and "freq" not in name]
+        for tensor in (*self.backbone.parameters(), *tables):
+            if tensor.is_floating_point() and tensor not in head:
+                tensor.data = tensor.data.to(dtype)
+
     def frozen_copy(self, dtype: torch.dtype) -> "Model":
-        """Rounded just as an `Optimiser` rounds the original: the weights, and not the buffers."""
         frozen = copy.deepcopy(self).requires_grad_(False)
-        for weight in frozen.parameters():
-            weight.data = weight.data.to(dtype)
+        frozen.lower(dtype)
         return frozen
 
     def as_critic(self, centre: float = 0.0, scale: float = 1.0) -> "Model":

@@ -24,8 +24,8 @@ class Optimiser:
                 self.masters[name] = weight
             else:
                 self.masters[name] = self._lowered[weight] = weight.detach().float()
-                weight.data = weight.data.to(dtype)
                 weight.register_post_accumulate_grad_hook(self._collect)
+        model.lower(dtype)
         self._adam = torch.optim.AdamW(self.masters.values(), lr=0.0, weight_decay=0.0, fused=True)
 
     def set_rate(self, rate: float) -> None:
@@ -49,13 +49,16 @@ class Optimiser:
             self._adam.grad_scale = (norm / self.max_grad_norm).clamp(min=1.0)  # type: ignore[attr-defined]
             self._adam.step()
             self._lower()
-        self._adam.zero_grad()
+        self.discard()
         if self.rejected >= MAX_REJECTED:
             raise UserError(
                 f"{MAX_REJECTED} updates in a row were not finite, and none was applied. "
                 "Try a lower --learning-rate, or --precision fp32."
             )
         return float(norm), finite
+
+    def discard(self) -> None:
+        self._adam.zero_grad()
 
     @torch.no_grad()
     def _lower(self) -> None:

@@ -1,7 +1,9 @@
 """Passes over many groups, in micro-batches under the model's token budget: `infer`, and `update`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ ACTIVATIONS = 24  # roughly, the numbers that a token keeps for the backward pas
 class Update:
     loss: float
     grad_norm: float
-    applied: bool
+    outcome: Literal["applied", "not finite", "called off"]
 
 
 def micro_batches(
@@ -68,11 +70,13 @@ def update(
     loss: Callable[[Outputs, slice], Tensor],
     count: int | None = None,
     width: int | None = None,
+    allowed: Callable[[], bool] = lambda: True,
 ) -> Update:
     """One optimiser step on the mean loss, whatever the micro-batches.
 
     `loss` gets a micro-batch's outputs and its rows among all the replies. For scores it returns a value a comparison,
     `count` says how many there are in all, and no group is split. Otherwise it returns a value a token.
+    `allowed` is asked once the passes are done, and can call the step off.
     """
     model, comparing = optimiser.model, wanted == "scores"
     if count is None:
@@ -87,5 +91,8 @@ def update(
         share = (losses if comparing else losses.masked_fill(~outputs.mask, 0.0)).sum() / max(count, 1)
         share.backward()
         total += share.detach()
-    norm, applied = optimiser.step(total)
-    return Update(float(total), norm, applied)
+    if not allowed():
+        optimiser.discard()
+        return Update(float(total), math.nan, "called off")
+    norm, finite = optimiser.step(total)
+    return Update(float(total), norm, "applied" if finite else "not finite")

@@ -18,7 +18,7 @@ from align.lm.model import Model
 from align.pretrained import quietly
 from align.records import Group, Ids, Reply
 
-CACHE_TOKENS = 32  # a wave's cache holds this many times the micro-batch budget
+CACHE_TOKENS, CACHE_BYTES = 32, 2**21  # the most that a wave's cache holds, for each token of the micro-batch budget
 WAVE_ROWS = 512  # each row also has a vocabulary's worth of logits
 KEEP_RUNNING = 0.75  # finished rows are dropped from the cache once no more than this share runs on
 
@@ -68,7 +68,9 @@ def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Callabl
     uniforms = uniforms.flatten(0, 1).to(model.device)
     replies: dict[int, Reply] = {}
     logp = torch.zeros_like(uniforms)
-    for wave in _waves([len(prompt) + new_tokens for prompt in prompts for _ in range(group_size)], model.micro_tokens):
+    for wave in _waves(
+        [len(prompt) + new_tokens for prompt in prompts for _ in range(group_size)], _cache_tokens(model)
+    ):
         draws = _Draws(uniforms[wave], stop, greedy=model.temperature == 0)
         (_padded if model.windows is None else _packed)(model, [prompts[row // group_size] for row in wave], draws)
         replies |= {row: Reply(ids, ended) for row, ids, ended in zip(wave, draws.ids, draws.ended, strict=True)}
@@ -84,11 +86,19 @@ def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Callabl
     return Samples(groups, logp[:, : int(lengths.max())])
 
 
-def _waves(sizes: list[int], micro_tokens: int) -> Iterator[list[int]]:
+def _cache_tokens(model: Model) -> int:
+    config = model.config
+    heads = getattr(config, "num_attention_heads", None) or 1
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    numbers = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size
+    return int(model.micro_tokens * min(CACHE_TOKENS, CACHE_BYTES / (numbers * model.backbone.dtype.itemsize)))
+
+
+def _waves(sizes: list[int], budget: int) -> Iterator[list[int]]:
     """Rows of like size together, longest first."""
     order, start = sorted(range(len(sizes)), key=lambda row: -sizes[row]), 0
     while start < len(order):
-        count = min(max(1, CACHE_TOKENS * micro_tokens // sizes[order[start]]), WAVE_ROWS)
+        count = min(max(1, budget // sizes[order[start]]), WAVE_ROWS)
         yield order[start : start + count]
         start += count
 

@@ -33,7 +33,7 @@ class AgentOptions(Training):
     env_options: TypedSettings = {}
     """Keywords for the environment, as name=value,name=value or a JSON object."""
     tuned: bool = True
-    """Start from the shipped recipe for this algorithm and environment, if there is one."""
+    """Start from the shipped recipe for this algorithm and environment, unless --env-options change it."""
     out: Place = Path("runs/agent")
     """The run folder. The same command again resumes the run in it."""
     device: str = "cpu"

@@ -93,7 +93,7 @@ def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
 def _with_tuned(values: dict[str, Any]) -> dict[str, Any]:
     """An agent's options, over the recipe that we ship for its algorithm and environment, if there is one."""
     wanted = f"{values['algorithm']}-{environment_id(str(values.get('env'))).rpartition('/')[2]}.yaml"
-    if str(values.get("tuned", True)).lower() in ("true", "yes", "on", "1"):
+    if not values.get("env_options") and str(values.get("tuned", True)).lower() in ("true", "yes", "on", "1"):
         for file in (files("align.recipes") / "agents").iterdir():
             if file.name == wanted:
                 with as_file(file) as path:

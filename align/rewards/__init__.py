@@ -8,7 +8,7 @@ from align.pretrained import Pretrained
 from align.rewards.function import FunctionReward
 from align.rewards.model import ModelReward
 
-Reward = FunctionReward | ModelReward  # each has `check(examples)`, and is called on responses for their scores
+Reward = FunctionReward | ModelReward  # each has `functions` and `check`, and is called on responses for scores
 
 __all__ = ["FunctionReward", "ModelReward", "Reward", "load_reward"]
 

@@ -12,6 +12,7 @@ from align.records import Example, Response, as_messages, last_said
 class FunctionReward:
     def __init__(self, function: str | Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self.function = AskingFunction(function, settings)
+        self.functions = [self.function]
 
     def check(self, examples: Iterable[Example]) -> None:
         """Refuse, before any long work, a row that lacks a column that the function asks for."""

@@ -1,6 +1,7 @@
 """A reward model, or any other sequence classifier, as a reward. It reads text in its own template and tokenizer."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,6 +10,7 @@ import torch
 from align import lm
 from align.data import Ledger, Renderer
 from align.errors import UserError, suggest
+from align.functions import AskingFunction
 from align.hardware import Hardware
 from align.pretrained import Pretrained
 from align.records import Example, Group, Reply, Response
@@ -16,6 +18,8 @@ from align.terminal import say
 
 
 class ModelReward:
+    functions: Sequence[AskingFunction] = ()
+
     def __init__(self, pretrained: Pretrained, label: str | None, hardware: Hardware) -> None:
         self.model = lm.load_scorer(pretrained, hardware)
         self.renderer = Renderer(pretrained, for_scorer=True)
@@ -32,26 +36,31 @@ class ModelReward:
             ledger.check(hint=f"{self.renderer.name} cannot score them.")
 
     def __call__(self, responses: Sequence[Response]) -> list[float]:
-        runs = [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
-        examples = [replace(run[0].example, replies=tuple(response.reply for response in run)) for run in runs]
-        groups = []
-        for example, group in zip(
-            examples, self.renderer.groups(examples, self.renderer.context, keep_all=True), strict=True
-        ):
-            if not isinstance(group, Group):
-                raise UserError(f"{example.place}: {group}.")
-            groups.append(replace(group, replies=tuple(map(self._as_pooled, group.replies))))
+        groups = [
+            replace(group, replies=tuple(map(self._as_pooled, group.replies))) for group in self._groups(responses)
+        ]
         if not self._told_of_cuts and not all(reply.ended for group in groups for reply in group.replies):
             self._told_of_cuts = True
             say(f"{self.renderer.name} reads {self.renderer.context} tokens, so it scores some replies by their start.")
-        order = sorted(
-            range(len(groups)), key=lambda i: len(groups[i].prompt) + len(groups[i].replies[0].ids)
-        )  # less padding
+        order = sorted(range(len(groups)), key=lambda i: groups[i].length)  # less padding
         logits = lm.infer(self.model, [groups[i] for i in order], "scores").scores
         if not logits.isfinite().all():
             raise UserError(f"{self.renderer.name} gives scores that are not finite.")
         parts = self._reward(logits).cpu().split([len(groups[i].replies) for i in order])
         return [score for _, part in sorted(zip(order, parts, strict=True)) for score in part.tolist()]
+
+    def _groups(self, responses: Sequence[Response]) -> Iterator[Group]:
+        """Replies share their prompt unless it must be shortened. Then each goes alone, and its score is its own."""
+        runs = [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
+        examples = [replace(run[0].example, replies=tuple(response.reply for response in run)) for run in runs]
+        context = self.renderer.context
+        for example, whole in zip(examples, self.renderer.groups(examples, sys.maxsize), strict=True):
+            fits = isinstance(whole, Group) and whole.length <= context
+            apart = (replace(example, replies=(reply,)) for reply in example.replies)
+            for group in [whole] if fits else self.renderer.groups(list(apart), context, keep_all=True):
+                if not isinstance(group, Group):
+                    raise UserError(f"{example.place}: {group}.")
+                yield group
 
     def _as_pooled(self, reply: Reply) -> Reply:
         """A stock decoder is read at its last token that is not its pad token, which is often also its stop token."""

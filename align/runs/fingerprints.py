@@ -3,10 +3,12 @@
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from align.functions import function_file, function_name
+from align.functions import function_file
 from align.options.shared import Options
 
 INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage")
@@ -39,10 +41,29 @@ def _parts(value: Any, out: Path) -> Iterator[bytes]:
                 with file.open("rb") as content:
                     yield hashlib.file_digest(content, "sha256").digest()
     elif callable(value):
-        try:
-            yield inspect.getsource(value).encode()
-        except (OSError, TypeError):  # typed at a prompt, or not a plain function
-            yield function_name(value).encode()
+        yield _behaviour(value).encode(errors="replace")
     elif isinstance(value, Iterable) and not isinstance(value, Iterator):
         for item in value.values() if isinstance(value, dict) else value:
             yield from [repr(item).encode(errors="replace")] if isinstance(item, dict) else _parts(item, out)
+
+
+def _behaviour(value: Any, depth: int = 5) -> str:
+    """A function's code, with the plain values that it holds or reads. Lists and dictionaries may be its own notes."""
+    if value is None or isinstance(value, str | bytes | int | float):
+        return repr(value)
+    held: list[Any] = []
+    if isinstance(value, tuple):
+        held = list(value)
+    elif isinstance(value, partial):
+        held = [value.func, value.args, *value.keywords.items()]
+    elif inspect.ismethod(value):
+        held = [value.__func__, value.__self__]
+    elif inspect.iscode(value):
+        held = [value.co_code, value.co_consts, value.co_names]
+    elif inspect.isfunction(value):
+        reads = inspect.getclosurevars(value)
+        held = [value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
+        held += [*reads.nonlocals.items(), *sorted(reads.globals.items())]
+    elif not isinstance(value, type | ModuleType):
+        held = [inspect.getattr_static(value, "__call__", None), *getattr(value, "__dict__", {}).items()]
+    return f"{type(value).__name__}({[_behaviour(each, depth - 1) for each in held] if depth else ''})"

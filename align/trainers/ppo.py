@@ -5,6 +5,7 @@ training pass then doubles as the pass that finds those replies' old values.
 """
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from align import data, lm, rl
 from align.evaluation import compare_policies
+from align.functions import refuse_unused
 from align.hardware import Hardware
 from align.objectives import Episodes, Objective
 from align.options import PPOOptions
@@ -35,11 +37,12 @@ class PPOTrainer:
 
         ledger = data.Ledger(options.skip_bad_rows)
         training, self.held_out = (
-            data.prompts(data.distinct(examples), self.renderer, options, ledger, LONGEST_PROMPT)
+            data.prompts(data.distinct(examples, ledger), self.renderer, options, ledger, LONGEST_PROMPT)
             for examples in data.split(options, "prompts", ledger)
         )
         data.require(training, options.data, ledger)
         self.reward = load_reward(options, self.hardware)
+        refuse_unused(options.settings, [*self.objective.functions, *self.reward.functions])
         self.reward.check(prompt.example for prompt in training + self.held_out)
 
         self.policy = lm.load_policy(pretrained, self.hardware, trainable=True)
@@ -90,8 +93,8 @@ class PPOTrainer:
             "explained_variance": float(rl.explained_variance(values[rollout.mask], returns[rollout.mask])),
             "beta": self.kl.beta,
             "update_kl": moved,
-            "updates": len(actor_updates),
-            "rejected": sum(not update.applied for update in actor_updates + critic_updates),
+            "updates": sum(update.outcome == "applied" for update in actor_updates),
+            "rejected": sum(update.outcome == "not finite" for update in actor_updates + critic_updates),
         }
         self.kl.observe(metrics["kl"])
         self.done += 1
@@ -111,49 +114,46 @@ class PPOTrainer:
         updates: list[lm.Update] = []
         if others := sorted(set(range(len(old))) - set(minibatches[0])):
             old[others] = lm.infer(self.critic, rollout.groups(others), "values", width).values
+
+        def loss(minibatch: list[int], outputs: lm.Outputs, part: slice) -> Tensor:
+            options, rows = self.options, minibatch[part]
+            if not updates:
+                old[rows] = outputs.values.detach()
+            _, returns = Episodes.of_replies(rewards[rows], old[rows], outputs.mask).gae(options.gamma, options.lam)
+            return options.value_coef * rl.value_loss(outputs.values, returns, old[rows], options.value_clip)
+
         for minibatch in minibatches:
-
-            def loss(outputs: lm.Outputs, part: slice, minibatch: list[int] = minibatch) -> Tensor:
-                rows = minibatch[part]
-                if not updates:
-                    old[rows] = outputs.values.detach()
-                _, returns = Episodes.of_replies(rewards[rows], old[rows], outputs.mask).gae(
-                    self.options.gamma, self.options.lam
-                )
-                return self.options.value_coef * rl.value_loss(
-                    outputs.values, returns, old[rows], self.options.value_clip
-                )
-
-            updates.append(lm.update(self.critic_optimiser, rollout.groups(minibatch), "values", loss, width=width))
+            groups, losses = rollout.groups(minibatch), partial(loss, minibatch)
+            updates.append(lm.update(self.critic_optimiser, groups, "values", losses, width=width))
         return old, updates
 
     def _train_actor(
         self, rollout: Rollout, advantages: Tensor, minibatches: list[list[int]]
     ) -> tuple[list[lm.Update], float]:
-        """Returns also how far the policy had moved by its last update, in nats a token: clipping sets no bound."""
-        options, drift, updates = self.options, torch.zeros_like(advantages), []
-        wanted: lm.Wanted = "logp and entropy" if options.entropy_coef or self.objective.takes("entropy") else "logp"
+        """Returns also how far the policy had moved by its last pass, in nats a token: clipping sets no bound."""
+        drift, updates = torch.zeros_like(advantages), list[lm.Update]()
+        wanted: lm.Wanted = (
+            "logp and entropy" if self.options.entropy_coef or self.objective.takes("entropy") else "logp"
+        )
+
+        def loss(minibatch: list[int], outputs: lm.Outputs, part: slice) -> Tensor:
+            rows = minibatch[part]
+            old, reference = rollout.logp[rows], rollout.ref_logp[rows]
+            drift[rows] = rl.kl_estimate(old, outputs.logp.detach(), "k3")
+            return self.objective.loss(outputs.logp, old, reference, outputs.entropy, advantages[rows], outputs.mask)
+
+        def moved() -> float:
+            return float(rl.masked_mean(drift[minibatch], rollout.mask[minibatch]))
+
+        def near() -> bool:
+            return not (updates and moved() > self.options.max_update_kl)
+
         for minibatch in minibatches:
-
-            def loss(outputs: lm.Outputs, part: slice, minibatch: list[int] = minibatch) -> Tensor:
-                rows = minibatch[part]
-                drift[rows] = rl.kl_estimate(rollout.logp[rows], outputs.logp.detach(), "k3")
-                return self.objective.loss(
-                    outputs.logp,
-                    rollout.logp[rows],
-                    rollout.ref_logp[rows],
-                    outputs.entropy,
-                    advantages[rows],
-                    outputs.mask,
-                )
-
-            updates.append(
-                lm.update(self.actor_optimiser, rollout.groups(minibatch), wanted, loss, width=drift.shape[1])
-            )
-            moved = float(rl.masked_mean(drift[minibatch], rollout.mask[minibatch]))
-            if moved > options.max_update_kl:
+            groups, losses = rollout.groups(minibatch), partial(loss, minibatch)
+            updates.append(lm.update(self.actor_optimiser, groups, wanted, losses, width=drift.shape[1], allowed=near))
+            if updates[-1].outcome == "called off":
                 break
-        return updates, moved
+        return updates, moved()
 
     def evaluate(self) -> Metrics:
         if not self.held_out:

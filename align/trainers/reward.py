@@ -54,7 +54,7 @@ class RewardTrainer:
             "loss": update.loss,
             "accuracy": batch.accuracy(scores),
             "grad_norm": update.grad_norm,
-            "rejected": int(not update.applied),
+            "rejected": int(update.outcome != "applied"),
         }
 
     def _next_batch(self) -> PairBatch:

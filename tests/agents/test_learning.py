@@ -51,7 +51,7 @@ def test_the_bandit_finds_the_best_arm():
 
 
 def test_q_learnings_table_matches_value_iteration():
-    learner = trained("q-learning", "GridWorld", env_options={"walls": [[1, 1]]})
+    learner = trained("q-learning", "GridWorld", env_options={"walls": [[1, 1]]}, steps=20_000)
     mdp = MDP.of(learner.envs.envs[0], learner.options.gamma)
     np.testing.assert_allclose(learner.q, mdp.q_values(mdp.value_iteration()), atol=0.01)
 
@@ -83,6 +83,10 @@ def test_it_learns_continuous_actions_from_delayed_rewards(algorithm):
     assert learner.evaluate()["return"] > -0.2  # always aiming at the centre earns -0.5
     if algorithm == "sac":
         assert learner.log_temperature < -1
+
+
+def test_q_learning_takes_states_made_of_several_numbers():
+    assert trained("q-learning", "Blackjack-v1", steps=6000, learning_rate=0.2).act((20, 10, 0)) == 0  # stick
 
 
 def test_ppo_balances_cartpole():

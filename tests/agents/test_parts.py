@@ -137,7 +137,7 @@ def test_running_moments_equal_those_of_all_the_data():
 @given(size=st.integers(8, 40), steps=st.integers(1, 60), limit=st.integers(1, 12))
 def test_the_replay_rebuilds_every_stack_from_frames_stored_once(size, steps, limit):
     learner, random = (
-        agent("bandit", "PixelGridWorld", env_options={"max_episode_steps": limit}),
+        agent("a2c", "PixelGridWorld", envs=1, env_options={"max_episode_steps": limit}),
         np.random.default_rng(0),
     )
     replay, real = Replay(learner.spaces, size), set()

@@ -61,6 +61,14 @@ def averages_padding(log_ratio, advantages):
     return rl.clipped_surrogate(log_ratio - log_ratio.detach() + log_ratio.detach().mean(1, keepdim=True), advantages)
 
 
+def averages_its_kl(log_ratio, advantages, logp, ref_logp):
+    return rl.clipped_surrogate(log_ratio, advantages) + 0.1 * (logp - ref_logp).square().mean()
+
+
+def whitens_padding(rewards, terminated):
+    return rl.whiten(rl.discounted_returns(rewards, terminated, 1.0))
+
+
 def gspo_token(log_ratio, advantages, mask, clip):
     whole = (log_ratio * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
     return rl.clipped_surrogate(whole.detach() + log_ratio - log_ratio.detach(), advantages, clip)
@@ -79,6 +87,8 @@ def returns(rewards, terminated, mask):
         ({"loss": unclipped}, {"clipping"}),
         ({"loss": whitens_its_micro_batch}, {"micro-batches"}),
         ({"loss": averages_padding}, {"masking"}),
+        ({"loss": averages_its_kl}, {"masking", "micro-batches"}),
+        ({"advantage": whitens_padding}, {"masking"}),
         ({"advantage": lambda rewards: rewards}, {"gradient"}),
         ({"loss": gspo_token, "advantage": returns}, set()),
     ],
@@ -108,6 +118,7 @@ def test_a_failure_exits_1_unless_it_is_waived(capsys):
     [
         (lambda log_ratio: log_ratio.mean(), "one value a token"),
         (lambda advantages: advantages, "no gradient"),
+        (lambda log_ratio: log_ratio.exp().clamp_(0.8, 1.2), "inplace"),
         (lambda ratio: ratio, "Did you mean log_ratio"),
     ],
 )

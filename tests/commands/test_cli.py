@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,7 @@ def test_from_prompts_to_a_better_model(files, capsys):
         ("agent dqn --env Pendulum-v1", "These can: reinforce, actor-critic, a2c, trpo, ppo, ddpg, td3, sac."),
         ("agent sac --env CartPole-v1", "These can: bandit, q-learning, dqn,"),
         ("agent q-learning --env CartPole-v1", "Try dqn"),
+        ("agent bandit --env CartPole-v1", "A bandit has one state"),
         ("eval --model nowhere", "not the folder of a finished align agent run"),
         ("check --waive clippin", "'clipping'"),
     ],
@@ -113,3 +115,12 @@ def test_a_look_at_data_needs_no_torch_and_its_text_cannot_drive_the_terminal():
     code = "import sys, align.cli; align.cli.main(['data', 'p.jsonl']); print('torch' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.endswith("\\x1b[2J[bold]hi\nFalse\n")
+
+
+def test_help_survives_a_pipe_that_has_no_greek():
+    done = subprocess.run(
+        [sys.executable, "-m", "align", "ppo", "--help"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -151,8 +151,30 @@ def test_folders_and_several_files():
     assert (triples("set"), triples("set:test")) == (TABLE, TABLE[:1])
 
 
+def test_a_folders_other_splits_are_never_mixed_in():
+    for name in ("one/data.jsonl", "one/test.jsonl", "two/part1.jsonl", "two/part2.jsonl"):
+        write(name, LINES)
+    assert triples("one") == triples("two:part1") == TABLE
+    for name in ("prefs", "sft"):
+        write(f"hub/train_{name}-00000-of-00001.jsonl", LINES)
+    with pytest.raises(UserError, match="splits train_prefs, train_sft"):
+        read("hub")
+    assert triples("hub:train_prefs") == TABLE
+
+
+def test_a_quotation_mark_does_not_join_the_rows_of_an_unquoted_table():
+    rows = [("a", '"Hello', "b"), ("c", 'it is 5"', "d")]
+    assert triples(write("t.tsv", "".join("\t".join(row) + "\n" for row in [HEADER, *rows]))) == rows
+
+
 def test_prompts_alone():
-    prompts = ["Hello, you", '"Quoted" start; more', "[x] done", "\x1b[31m\x01\x02"]
+    prompts = [
+        "Hello, you",
+        '"Quoted" start; more',
+        "[x] done",
+        "Explain: prompt, question, answer",
+        "\x1b[31m\x01\x02",
+    ]
     assert [e.prompt for e in read(write("p.txt", "\n\n".join(prompts) + "  \n"))] == prompts
     assert [e.prompt for e in read(write("p.csv", "\n".join(["Prompt", *prompts])))] == prompts
 
@@ -172,7 +194,7 @@ def test_messages_in_cells(spell):
 
 
 def test_columns_by_position_with_and_without_a_header():
-    for top in ([], [["My ratings"]], [HEADER]):
+    for top in ([], [["My ratings"]], [HEADER], [["prompt", "good", "bad"]]):
         assert triples(write("t.csv", delimited([*top, *TABLE])), columns="prompt=1,chosen=2,rejected=3") == TABLE
 
 
@@ -210,6 +232,9 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.csv", "prompt,chosen,rejected\n你好吗朋友,很好,不好\n".encode("gbk"), "line 2: it is not UTF-8"),
         ("a.jsonl", LINES.encode() + b'{"prompt": "\xe9"}', "line 5: it is not UTF-8"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": }]', "line 3: it is not valid JSON"),
+        ("a.csv", b"prompt,chosen,rejected,\nq,Yes, sure,No\n", "row 2: it has more cells"),
+        ("a.csv", b"\xef\xbb\xbfprompt,chosen,rejected\nq,caf\xe9,b\n", "line 2: it is not UTF-8"),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\n".encode("utf-16")[:-1], "a.csv"),
         ("a.json", b"[" * 100_000, "nested over the limit"),
         ("a.jsonl", b"", "has no rows"),
         ("a.csv", b"prompt,chosen,rejected\n", "has no rows"),
@@ -218,7 +243,7 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.parquet", b"not parquet", "not a Parquet file"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "a.png"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
     Path(name).write_bytes(content)

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -183,6 +184,11 @@ def test_demonstrations_keep_their_answer_for_reward_functions():
             "3 verdicts a row",
         ),
         ({"Frage": "Wie geht es?", "chosen": "Gut", "rejected": "Nein"}, "--columns prompt=frage"),
+        ({"prompt": "p", "completion": "a", "label": False}, "good or bad"),
+        ({"prompt": "p", "response1": "a", "response2": "b", "annotator1": 0}, "--winner-values"),
+        ({"prompt": "p", "response": "a", "score": "1,200"}, "thousands or decimals"),
+        ({"instruction": "i", "input": "j", "context": "k"}, "may all be part of the prompt"),
+        ({"prompt": '[{"role": "user", "content": "\\ud83d"}]'}, "surrogate"),
         ({"prompt": "p", "responses": ["a", "b"]}, "--columns ranked=responses"),
         ({"prompt": "p", "chosen": "a", "rejectd": "b"}, "no rejected column"),
         ({"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]}, "share no prompt"),
@@ -217,3 +223,63 @@ def test_the_report_and_the_rows_that_it_writes():
         "chosen": [assistant("long one")],
         "rejected": [assistant("b")],
     }
+
+
+PAIR = {"chosen": "x", "rejected": "y"}
+TALK = [user("a"), assistant("b"), user("c")]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "Who?", "context": "Ann ran."}, "Who?\n\nAnn ran."),
+        ({"instruction": "Be brief", "query": "Why?"}, "Be brief\n\nWhy?"),
+        ({"prompt": "Q: Why? A:", "question": "Why?"}, "Q: Why? A:"),
+        ({"prompt": "c", "messages": TALK}, TALK),
+        ({"prompt": "c", "messages": TALK[:2]}, TALK),
+        ({"prompt": "a", "messages": [*TALK, assistant("x")]}, TALK),
+        ({"instruction": "Go", "input": float("nan")}, "Go"),
+        ({"prompt": np.array(TALK)}, TALK),
+        ({"prompt": str(np.array(TALK))}, TALK),
+        ({"conversations": [{"From": "Human", "Value": "a"}, {"From": "chatgpt", "Value": "b"}, user("c")]}, TALK),
+    ],
+)
+def test_no_part_of_a_prompt_goes_missing(row, prompt):
+    assert triples([row | PAIR]) == [(prompt, "x", "y")]
+
+
+def test_every_command_takes_the_same_prompt_from_a_row():
+    row = {"prompt": "a", "conversation": [{"input": "?"}]} | {
+        side: [*TALK, assistant(text)] for side, text in PAIR.items()
+    }
+    assert read([row], "prompts")[0].prompt == read([row], "preferences")[0].prompt == TALK
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"response1": "y", "response2": "x", "winner": "response2", "annotator_1": 1}, {}),
+        ({"a_text": "x", "b_text": "y", "winner": "a"}, "first=b_text,second=a_text"),
+        ({"response_1": "y", "response_2": "x", "s": 2}, "first=response_2,second=response_1,strength=s"),
+        ({"response1": "x", "response2": "y", "overall_preference": 1}, {}),
+        ({"response_a": "y", "response_b": "x", "chosen": "B", "rejected": "A"}, {}),
+        ({"completions": [{"response": r, "score": s} for r, s in (("y", 1), ("z", None), ("x", 2))]}, {}),
+    ],
+)
+def test_the_winner_is_the_one_that_the_row_names(row, columns):
+    assert triples([{"prompt": "p"} | row], columns=columns) == [("p", "x", "y")]
+
+
+@pytest.mark.parametrize(
+    "reply", ['[{"from": "NYC", "to": "LA"}]', '{"role": "admin", "value": 1}', "Human: hi\n\nAssistant: hello"]
+)
+def test_a_reply_that_looks_like_structure_stays_text(reply):
+    assert triples([{"prompt": "Write one", "chosen": reply, "rejected": reply + "!"}]) == [
+        ("Write one", reply, reply + "!")
+    ]
+
+
+def test_scored_conversations_and_prompts_implied_in_chinese():
+    rows = [{"messages": [user("p"), assistant(reply)], "score": score} for reply, score in (("y", 1), ("x", 2))]
+    assert triples(rows) == [("p", "x", "y")]
+    assert triples([{"chosen": "天空是蓝的", "rejected": "天空是绿的"}]) == [("天空是", "蓝的", "绿的")]

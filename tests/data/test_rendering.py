@@ -208,3 +208,13 @@ def test_each_pass_of_a_stream_takes_every_part_once(sizes, batch, seed):
     taken = [part for step in range(2 * len(parts)) for part in stream.batch(step)]
     assert sorted(taken[: len(parts)]) == sorted(taken[len(parts) : 2 * len(parts)]) == parts
     assert data.Stream(sizes, batch, seed, shuffle=True).batch(1) == taken[batch : 2 * batch]
+
+
+def test_no_space_is_put_in_where_the_file_has_its_own_or_the_script_has_none(base_model):
+    template = renderer(base_model).template
+    for row, whole in [
+        (("It was un", "believable", " fair"), "It was unbelievable"),
+        (("今天", "很好", "不好"), "今天很好"),
+    ]:
+        (example,) = read([dict(zip(("prompt", "chosen", "rejected"), row, strict=True))])
+        assert template.render(example, example.replies[0]) == whole

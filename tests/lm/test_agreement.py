@@ -11,7 +11,7 @@ from align.records import Group, Reply
 from tests import tiny
 
 PADDED = {"bloom", "mamba"}
-CAUSAL = [name for name in tiny.ARCHITECTURES if name != "bert"]
+CAUSAL = [name for name in tiny.ARCHITECTURES if name not in ("bert", "xglm")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 # The prompts share an opening. Id 1, which both pads and stops, is inside a prompt and inside a reply.

@@ -76,9 +76,9 @@ def test_a_step_that_is_not_finite_never_reaches_the_weights(base_model):
     made = optimiser(base_model)
     before = {name: weight.clone() for name, weight in made.masters.items()}
     for _ in range(4):
-        assert not lm.update(made, GROUPS, "logp", lambda outputs, rows: outputs.logp * torch.nan).applied
+        assert lm.update(made, GROUPS, "logp", lambda outputs, rows: outputs.logp * torch.nan).outcome == "not finite"
     with pytest.raises(UserError, match="not finite"):
         lm.update(made, GROUPS, "logp", lambda outputs, rows: outputs.logp * torch.inf)
     assert all(torch.equal(before[name], weight) for name, weight in made.masters.items())
     assert not made.state_dict()["adam"]
-    assert lm.update(made, GROUPS, "logp", likelihood).applied
+    assert lm.update(made, GROUPS, "logp", likelihood).outcome == "applied"

@@ -93,3 +93,17 @@ def test_a_function_is_named_by_file_even_with_a_drive_letter(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             scores(name)
+
+
+def test_a_reply_scores_the_same_beside_one_that_overflows_the_context(tmp_path):
+    tiny.write_model(tmp_path / "judge", "bert", labels=["score"])
+    prompt = "the film is good " * 10
+    (pair,) = align.score(
+        reward="judge", data=[{"prompt": prompt, "chosen": "good", "rejected": "bad " * 40}], precision="fp32"
+    )
+    assert [pair["chosen_score"]] == pytest.approx(scores("judge", [{"prompt": prompt, "response": "good"}]), abs=1e-5)
+
+
+def test_a_setting_that_no_function_asks_for_is_refused():
+    with pytest.raises(UserError, match=r"asks for targt\. Did you mean target"):
+        scores(lambda response, target=0: target, settings="targt=50")

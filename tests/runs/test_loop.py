@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -175,3 +176,25 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(monkeypatch):
             align.train_agent(**AGENT, checkpoint_minutes=0)
     assert torch.load("run/checkpoints/last.pt")["learner"]["done"] == 2
     assert align.train_agent(**AGENT)["steps"] == 20
+
+
+def scaled(log_ratio, weight):
+    return log_ratio * weight
+
+
+class Scaled:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, log_ratio):
+        return log_ratio * self.weight
+
+
+@pytest.mark.parametrize(
+    "make", [lambda w: partial(scaled, weight=w), lambda w: lambda log_ratio: log_ratio * w, Scaled]
+)
+def test_a_function_that_holds_other_values_is_another_run(make):
+    options = {"env": "Bandit", "steps": 8, "out": "run"}
+    assert align.train_agent("ppo", loss=make(1), **options) == align.train_agent("ppo", loss=make(1), **options)
+    with pytest.raises(UserError, match="content of --loss has changed"):
+        align.train_agent("ppo", loss=make(2), **options)

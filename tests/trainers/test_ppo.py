@@ -143,7 +143,10 @@ def test_a_reward_that_is_not_a_number_is_refused_with_its_row(base_model, resul
 
 def test_updates_stop_when_the_policy_moves_too_far(base_model):
     assert trainer(base_model, epochs=4, learning_rate=1e-5).step()["updates"] == 8
-    assert trainer(base_model, epochs=4, learning_rate=0.1).step()["updates"] == 2
+    far = trainer(base_model, learning_rate=0.1)
+    assert far.step()["updates"] == 1
+    assert {int(state["step"]) for state in far.state_dict()["actor"]["adam"].values()} == {1}
+    assert all(weight.grad is None for weight in far.policy.parameters())
 
 
 def test_beta_adapts(base_model):
@@ -173,3 +176,24 @@ def test_a_users_functions_get_whole_replies_and_their_groups(base_model):
     assert (seen["groups"], seen["ends"]) == ([0, 0, 1, 1], [1] * 4)
     assert seen["entropy"] > 1
     assert not seen["advantages"].any()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "xglm", "bloom"])
+def test_a_bf16_step_runs_on_models_with_tables_in_fp32(architecture, tmp_path):
+    ppo = trainer(tiny.write_model(tmp_path / "start", architecture), precision="bf16")
+    assert ppo.step()["rejected"] == 0
+    assert all(table.dtype == torch.float32 for name, table in ppo.policy.named_buffers() if "inv_freq" in name)
+
+
+def test_rows_of_one_prompt_with_other_columns_all_stay_and_repeats_in_pairs_are_counted(base_model):
+    assert trainer(base_model, data=[{"prompt": "a", "answer": n} for n in range(9)]).facts["prompts"] == 9
+    assert trainer(base_model, data=tiny.pairs(1) * 3).facts == {
+        "prompts": 1,
+        "left_out": {"its prompt is an earlier row's": 2},
+    }
+
+
+def test_a_sampled_continuation_is_scored_with_no_space_put_in(base_model, reward_run):
+    ppo = trainer(base_model, reward=reward_run)
+    example = ppo.collector.prompts[0].example
+    assert ppo.reward.renderer.template.render(example, "land") == f"{example.prompt}land"

@@ -79,3 +79,9 @@ def test_one_pass_takes_each_pair_once_and_a_ranked_list_shares_its_prompt(base_
 def test_a_reward_model_trains_on_from_where_it_was(base_model):
     align.train_reward(model=base_model, data=tiny.pairs(), out="run", **FAST)
     assert RewardTrainer(RewardOptions(model="run", data=tiny.pairs(), **FAST)).evaluate()["accuracy"] == 1
+
+
+def test_it_can_start_from_a_classifier_with_labels(tmp_path):
+    tiny.write_model(tmp_path / "start", "bert", labels=["no", "yes"], problem_type="single_label_classification")
+    align.train_reward(model="start", data=tiny.pairs(), steps=1, out="run")
+    assert tiny.stock("run/model", transformers.AutoModelForSequenceClassification).num_labels == 1

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from align.agents.parts.environments import Environments, Transitions
+from align.agents.parts.spaces import is_atari
 from align.files import to_json
 from align.hardware import pick_device
 from align.options import AgentOptions, as_recipe
@@ -20,7 +21,7 @@ from align.seeds import generator, seeded_torch
 
 FORMAT = 1
 SIDE_BY_SIDE = 20  # episodes, in evaluation
-LONGEST_EPISODE = 30_000  # steps in evaluation, where an environment has no limit of its own
+LONGEST_EPISODE = 2_000  # steps in evaluation, where an environment has no limit of its own
 
 Kind = TypeVar("Kind", bound=AgentOptions)
 
@@ -97,11 +98,9 @@ class Agent(nn.Module, ABC, Generic[Kind]):
     def play(self, episodes: int, purpose: str = "evaluation") -> list[float]:
         """Each environment plays a set number of episodes: taking the first to end would favour short ones."""
         count = min(episodes, SIDE_BY_SIDE)
-        limit = (
-            {}
-            if self.envs.envs[0].spec and self.envs.envs[0].spec.max_episode_steps
-            else {"max_episode_steps": LONGEST_EPISODE}
-        )
+        spec = self.envs.envs[0].spec
+        endless = not (spec and spec.max_episode_steps) and not is_atari(self.options.env)
+        limit = {"max_episode_steps": LONGEST_EPISODE} if endless else {}
         with closing(Environments(self.options, count, purpose, **limit)) as envs:
             left = np.array([len(share) for share in np.array_split(range(episodes), count)])
             while left.any():

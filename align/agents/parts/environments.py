@@ -4,6 +4,7 @@ An episode that ends is reset within the same step, so every row is a real trans
 the final ones. Each episode has its own seed, so a checkpoint needs only the actions taken since it began.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,14 +41,20 @@ class Environments:
         self._taken: list[list[Any]] = [[] for _ in range(count)]
         self.observations = np.stack([self._reset(row) for row in range(count)])
 
+    def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(*arguments, **keywords)
+        except Exception as error:  # its own code, on the user's --env-options
+            raise UserError(f"{self.name} raised {type(error).__name__} in {method.__name__}: {error}") from error
+
     def _reset(self, row: int, seed: int | None = None) -> Any:
         if seed is None:
             seed, self._episodes = self._first_seed + self._episodes, self._episodes + 1
         self._seeds[row], self._returns[row], self._taken[row] = seed, 0.0, []
-        return self.spaces.observe(self.envs[row].reset(seed=seed)[0])
+        return self.spaces.observe(self._call(self.envs[row].reset, seed=seed)[0])
 
     def _advance(self, row: int, action: Any) -> tuple[Any, float, bool, bool]:
-        observation, reward, terminated, truncated, _ = self.envs[row].step(self.spaces.act(action))
+        observation, reward, terminated, truncated, _ = self._call(self.envs[row].step, self.spaces.act(action))
         self._taken[row].append(action)
         self._returns[row] += float(reward)
         return self.spaces.observe(observation), float(reward), terminated, truncated

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -39,7 +38,7 @@ class OnPolicyAgent(Agent[Kind]):
     def build(self) -> None:
         self.network = ActorAndCritic(self.spaces, self.options.hidden, getattr(self.options, "shared_trunk", False))
         self.descent = Descent(self.network.parameters(), self.options)
-        plain = self.spaces.pixels or isinstance(self.spaces.observation, Discrete) or not self.options.normalise
+        plain = self.spaces.pixels or self.spaces.table or not self.options.normalise
         self.seen, self.returns = None if plain else Moments(self.spaces.shape), Moments(())
         self.register_buffer("earned", torch.zeros(len(self.envs.envs)))
 

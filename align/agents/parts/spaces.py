@@ -1,5 +1,7 @@
 """Making a Gymnasium environment, and translating its observations and actions to and from an agent's."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -19,7 +21,6 @@ def make_env(options: AgentOptions, **keywords: Any) -> gymnasium.Env[Any, Any]:
     keywords = options.env_options | keywords
     try:
         if is_atari(options.env):
-            gymnasium.register_envs(__import__("ale_py"))
             env = gymnasium.make(options.env, **{"frameskip": 1, **keywords})
             return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), STACK)
         env = gymnasium.make(options.env, **{"disable_env_checker": True, **keywords})
@@ -43,7 +44,10 @@ def explain(error: Exception) -> str:
 
 
 def is_atari(name: str) -> bool:
-    return name.startswith("ALE/") or "NoFrameskip" in name
+    """Loading ALE registers its games."""
+    if name.startswith("ALE/") or "NoFrameskip" in name or (name not in gymnasium.registry and find_spec("ale_py")):
+        import_module("ale_py")
+    return name in gymnasium.registry and "ale_py" in str(gymnasium.registry[name].entry_point)
 
 
 def _is_bounded_box(space: gymnasium.Space[Any]) -> bool:
@@ -62,6 +66,9 @@ class Spaces:
         self.observation: Any = env.observation_space
         self.action: Any = env.action_space
         self.pixels = self.observation.shape == (STACK, *FRAME) and self.observation.dtype == np.uint8
+        parts: Any = self.observation.spaces if isinstance(self.observation, spaces.Tuple) else [self.observation]
+        # Where states can be numbered, each part's size. An observation is then the parts one-hot, side by side.
+        self.table = [int(part.n) for part in parts] if all(isinstance(p, spaces.Discrete) for p in parts) else None
         self.discrete = isinstance(self.action, spaces.Discrete)
         if not self.observation.is_np_flattenable:
             raise UserError(f"{options.env}'s observations, {self.observation}, have no fixed size.")
