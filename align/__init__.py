@@ -9,10 +9,11 @@ from align import commands
 from align.errors import UserError
 
 if TYPE_CHECKING:
-    from align.commands.agents import evaluate
     from align.commands.checking import check
+    from align.commands.evaluating import evaluate
     from align.commands.inspection import inspect_data
     from align.commands.quickstart import quickstart
+    from align.commands.reporting import make_report
     from align.commands.rows import make_pairs, sample, score
     from align.commands.training import train_agent, train_ppo, train_reward
 
@@ -22,6 +23,7 @@ __all__ = [
     "evaluate",
     "inspect_data",
     "make_pairs",
+    "make_report",
     "quickstart",
     "sample",
     "score",

@@ -16,6 +16,11 @@ def function_file(name: str) -> Path | None:
     return Path(file).expanduser() if file.lower().endswith(".py") else None
 
 
+def names_a_function(name: str) -> bool:
+    """Or is meant to: a bare file gets a better message as a function than as a model."""
+    return bool(function_file(name)) or name.lower().endswith(".py")
+
+
 def load_function(name: str) -> Callable[..., Any]:
     file, wanted = function_file(name), name.rpartition(":")[2]
     if file is None:

@@ -17,9 +17,10 @@ class Pretrained:
     name: str  # as the user gave it
     source: str  # a hub name or a model folder
     config: Any
+    trusted: bool  # its own Python code may run
 
     @classmethod
-    def find(cls, name: str) -> "Pretrained":
+    def find(cls, name: str, trusted: bool = False) -> "Pretrained":
         """`name` is a hub name, a model folder or a run folder."""
         path, source = Path(name), name
         if (path / "model" / "config.json").is_file():
@@ -31,7 +32,14 @@ class Pretrained:
         elif not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
             raise UserError(f"{name}: no such folder.")
         with loading(name, "is not a folder here, nor a model that the hub gave us" if not path.exists() else ""):
-            return cls(name, source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False))
+            return cls(
+                name, source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted), trusted
+            )
+
+    @property
+    def revision(self) -> str:
+        """The hub's commit. A folder has none, and is known by its content."""
+        return getattr(self.config, "_commit_hash", None) or ""
 
     @property
     def is_classifier(self) -> bool:
@@ -49,7 +57,7 @@ class Pretrained:
 
     def tokenizer(self) -> Any:
         with loading(self.name, "has no tokenizer that loads"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.source, trust_remote_code=self.trusted)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers makes an empty one when files are missing
             raise UserError(f"{self.name} has no tokenizer files.")
         return tokenizer
@@ -78,6 +86,10 @@ def loading(name: str, failure: str = "") -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{name} needs its own Python code to load. If you trust it: --trust-remote-code."
+            ) from error
         raise UserError(f"{name} {failure or 'cannot be loaded'}: {first_line(error)}") from error
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+RUN_FORMAT = 1  # of a run folder
+
 Ids = Sequence[int]
 Message = dict[str, Any]  # `role` and `content`, and `tool_calls` or the like where there are any
 Text = str | Sequence[Message]  # a bare string, or turns of a conversation

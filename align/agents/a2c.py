@@ -14,4 +14,4 @@ class A2C(OnPolicyAgent[A2COptions]):
         policy, values = self.network(rollout.observations)
         losses = self.policy_gradient_loss(policy, rollout.actions, advantages)
         losses = losses + options.value_coef * rl.value_loss(values, returns)
-        return {"loss": self.descent.minimise(losses.mean(), self.done)}
+        return {"loss": self.descent.minimise(losses.mean(), self.share)}

@@ -15,4 +15,4 @@ class ActorCritic(OnPolicyAgent[ActorCriticOptions]):
         losses = self.policy_gradient_loss(policy, rollout.actions, targets - values.detach()) + rl.value_loss(
             values, targets
         )
-        return {"loss": self.descent.minimise(losses.mean(), self.done)}
+        return {"loss": self.descent.minimise(losses.mean(), self.share)}

@@ -43,10 +43,10 @@ class DDPG(OffPolicyAgent[Kind]):
         following = self.target_critics(batch.next_observations, next_actions).amin(0)
         targets = rl.td_target(batch.rewards, following, batch.terminated, self.options.gamma)
         values = self.critics(batch.observations, batch.actions)
-        return self.critic_descent.minimise(rl.value_loss(values, targets.expand_as(values)).mean(), self.done)
+        return self.critic_descent.minimise(rl.value_loss(values, targets.expand_as(values)).mean(), self.share)
 
     def update_actor(self, batch: Transitions) -> None:
-        self.actor_descent.minimise(-self.values(batch.observations).mean(), self.done)
+        self.actor_descent.minimise(-self.values(batch.observations).mean(), self.share)
         follow(self.target_actor, self.actor, self.options.tau)
         follow(self.target_critics, self.critics, self.options.tau)
 

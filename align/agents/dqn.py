@@ -34,7 +34,7 @@ class DQN(OffPolicyAgent[DQNOptions]):
         self.target, self.descent = target_of(self.q), Descent(self.q.parameters(), options)
 
     def explore(self, observations: Tensor) -> Any:
-        exploring = self.random.random() < epsilon(self.options, self.done)
+        exploring = self.random.random() < epsilon(self.options, self.done / self.planned)
         return self.random_actions() if exploring else self.best_actions(observations).cpu().numpy()
 
     def after_step(self) -> None:
@@ -50,7 +50,7 @@ class DQN(OffPolicyAgent[DQNOptions]):
 
     def update(self, batch: Transitions) -> float:
         taken = self.q(batch.observations).gather(1, batch.actions[:, None])[:, 0]
-        return self.descent.minimise(F.huber_loss(taken, self.targets(batch)), self.done)
+        return self.descent.minimise(F.huber_loss(taken, self.targets(batch)), self.share)
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.q(observations).argmax(1)

@@ -27,7 +27,7 @@ class PPO(OnPolicyAgent[PPOAgentOptions]):
     def learn(self) -> Metrics:
         options, losses = self.options, []
         if options.clip_decay:
-            self.objective.clip = options.clip * rl.linear_decay(self.done, options.steps)
+            self.objective.clip = options.clip * self.schedule.share(self.done)
         rollout = self.collect(options.horizon)
         one_group = torch.zeros(len(self.envs.envs), dtype=torch.long, device=self.device)
         advantages = rollout.flat(self.objective.advantages(rollout.episodes, one_group))
@@ -40,7 +40,7 @@ class PPO(OnPolicyAgent[PPOAgentOptions]):
             steps = [x[:, None] for x in (logp, rollout.logp[rows], ref_logp[rows], entropy(policy), advantages[rows])]
             loss = self.objective.loss(*steps, mask=torch.ones_like(steps[0], dtype=torch.bool)).mean()  # type: ignore[misc]
             loss = loss + options.value_coef * rl.value_loss(values, returns[rows]).mean()
-            losses.append(self.descent.minimise(loss, self.done))
+            losses.append(self.descent.minimise(loss, self.share))
         return {
             "loss": statistics.fmean(losses),
             "update_kl": float(rl.kl_estimate(rollout.logp[rows], logp.detach(), "k3").mean()),

@@ -32,8 +32,8 @@ class QLearning(Agent[QLearningOptions]):
         options, errors, end = self.options, [], min(self.done + LONGEST_STRETCH, self.steps)
         while self.done < end and not self.envs.finished:
             row = self.q[tuple(map(int, self.states(self.tensor(self.envs.observations))))]
-            rate = options.learning_rate * rl.linear_decay(self.done, options.steps)
-            exploring = self.random.random() < epsilon(options, self.done)
+            rate = options.learning_rate * self.schedule.share(self.done)
+            exploring = self.random.random() < epsilon(options, self.done / self.planned)
             action = self.random.integers(len(row), size=1) if exploring else row.argmax(0, keepdim=True).cpu().numpy()
             step = self.interact(action)
             following = self.values(self.tensor(step.next_observations))
@@ -42,7 +42,7 @@ class QLearning(Agent[QLearningOptions]):
             )
             row[action] += rate * error
             errors.append(float(error) ** 2 / 2)
-        return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done)}
+        return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done / self.planned)}
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.q[self.states(observations)].argmax(1)

@@ -14,7 +14,7 @@ from align.records import Metrics
 
 class Reinforce(OnPolicyAgent[ReinforceOptions]):
     def learn(self) -> Metrics:
-        return {"loss": self.descent.minimise(self.loss(self.collect(horizon=None)), self.done)}
+        return {"loss": self.descent.minimise(self.loss(self.collect(horizon=None)), self.share)}
 
     def loss(self, rollout: Rollout) -> Tensor:
         episodes = rollout.episodes

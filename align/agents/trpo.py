@@ -30,13 +30,13 @@ class TRPO(OnPolicyAgent[TRPOOptions]):
         moved = self._improve_policy(rollout, rl.whiten(advantages))
         for rows in self.minibatches(len(returns), options.epochs, options.minibatches):
             loss = rl.value_loss(self.network.value(rollout.observations[rows]), returns[rows]).mean()
-            losses.append(self.descent.minimise(loss, self.done))
+            losses.append(self.descent.minimise(loss, self.share))
         return {"loss": statistics.fmean(losses), "update_kl": moved}
 
     def _improve_policy(self, rollout: Rollout, advantages: Tensor) -> float:
         """Returns the KL of the step that it took."""
         options = self.options
-        bound = options.max_kl * self.descent.share(self.done)
+        bound = options.max_kl * self.share
         weights = [weight for name, weight in self.network.named_parameters() if not name.startswith("critic")]
         with torch.no_grad():
             old = self.network.policy(rollout.observations)

@@ -24,7 +24,13 @@ def _functions(given: dict[str, Any]) -> dict[str, Any]:
 def _train(learner: Any) -> Any:
     try:
         while learner.done < learner.steps:
+            before = learner.done
             learner.step()
+            if (
+                getattr(learner.options, "stop_at", None)
+                and learner.done // learner.eval_every > before // learner.eval_every
+            ):
+                learner.validate()
     except (
         UserError
     ) as error:  # the functions ran on a small batch, so this is their result, not a slip in calling them
@@ -74,7 +80,7 @@ def token_game(**given: Any) -> str:
 
 def cartpole(**given: Any) -> str:
     """PPO balances CartPole-v1, for a mean return of 475 over 100 episodes, within 100,000 steps."""
-    options = {"algorithm": "ppo", "env": "CartPole-v1", "stop_at": 495} | _functions(given)
+    options = {"algorithm": "ppo", "env": "CartPole-v1", "stop_at": 495, "eval_every": 5000} | _functions(given)
     agent = _train(make_agent(resolve(AgentOptions, options)))
     figures = f"the mean return is {(mean := agent.evaluate()['return']):.0f} after {agent.done:,} steps"
     require(mean >= 475, f"{figures}, not 475 or more")

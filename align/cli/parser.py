@@ -13,8 +13,8 @@ from align.options.agents import AGENTS, AgentOptions, agent_kind
 from align.options.recipes import flag, read_recipe
 from align.options.shared import Options
 
-POSITIONAL = {"data": "data", "agent": "algorithm"}  # by command, the option that needs no flag
-SEVERAL = ("data", "eval_data")
+POSITIONAL = {"data": "data", "agent": "algorithm", "report": "runs"}  # by command, the option that needs no flag
+SEVERAL = ("data", "eval_data", "runs")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -14,7 +14,8 @@ FUNCTIONS = {
     "score": ("rows", "score"),
     "sample": ("rows", "sample"),
     "agent": ("training", "train_agent"),
-    "eval": ("agents", "evaluate"),
+    "eval": ("evaluating", "evaluate"),
+    "report": ("reporting", "make_report"),
     "check": ("checking", "check"),
 }
 

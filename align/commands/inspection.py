@@ -27,4 +27,4 @@ def _renderer(options: DataOptions) -> data.Renderer | None:
         return None
     from align.pretrained import Pretrained
 
-    return data.Renderer(Pretrained.find(options.model), options)
+    return data.Renderer(Pretrained.find(options.model, options.trust_remote_code), options)

@@ -5,17 +5,17 @@ replies. A reward model learns those preferences, and PPO sees only that reward 
 replies to openings that neither stage was trained on.
 """
 
-import json
 from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
 
-from align import runs
+from align import report, runs
 from align.commands.rows import make_pairs, score
 from align.commands.training import train_ppo, train_reward
 from align.hardware import Hardware
 from align.options import QuickstartOptions, resolve
 from align.records import Metrics
+from align.run_files import read_log
 from align.terminal import say
 
 MODEL = "distilbert/distilgpt2"
@@ -24,7 +24,7 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REPLIES = {"model": MODEL, "max_new_tokens": 16}
 PAIRS = {"group_size": 4}
 REWARD = {"model": MODEL, "batch_size": 36, "learning_rate": 1.5e-4, "eval_fraction": 0.2}
-PPO = {"steps": 18, "batch_size": 32, "learning_rate": 6e-5, "beta": 0.05, "eval_fraction": 0.2, "eval_size": 256}
+PPO = {"steps": 18, "batch_size": 32, "learning_rate": 6e-5, "beta": 0.05, "eval_fraction": 0.2, "eval_size": 192}
 EXAMPLES = 5
 
 
@@ -55,13 +55,18 @@ def quickstart(**given: Any) -> Metrics:
         verdict, examples = _verdict(ppo_out, engine)
         results = verdict | ppo["eval"] | {"reward_model_accuracy": reward["eval"]["accuracy"]}
         seconds = reward["train_seconds"] + ppo["train_seconds"]
-        folder.report(status="finished", train_seconds=round(seconds, 3), eval=results, examples=examples)
+        summary = {name: ppo[name] for name in ("status", "steps", "best_step")} | {
+            "eval": results,
+            "examples": examples,
+        }
+        findings = report.review(folder.path, folder.summary | summary)
+        folder.report(**summary, train_seconds=round(seconds, 3), verdict=findings)
     return folder.summary
 
 
 def _verdict(run: Path, engine: dict[str, Any]) -> tuple[Metrics, list[Metrics]]:
     """The share of favourable replies among those that PPO's own evaluation sampled, and the first few openings'."""
-    samples = map(json.loads, (run / "samples.jsonl").read_bytes().splitlines())
+    samples = read_log(run / "samples.jsonl")
     rows = score(data=[row for row in samples if "held_out" in row], reward=JUDGE, **engine)
     verdict: Metrics = {}
     examples: dict[str, Metrics] = {}

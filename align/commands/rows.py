@@ -101,7 +101,7 @@ def score(**given: Any) -> Rows:
 
 
 def _checked_reward(options: PairsOptions | ScoreOptions, examples: list[Example]) -> Reward:
-    reward = load_reward(options, Hardware.of(options))
+    reward = load_reward(options)
     refuse_unused(options.settings, reward.functions)
     reward.check(examples)
     return reward
@@ -113,7 +113,11 @@ def _other_columns(response: Response, *taken: str) -> dict[str, Any]:
 
 class _Sampler:
     def __init__(self, options: Sampling, once_each: bool) -> None:
-        self.options, self.hardware, self.pretrained = options, Hardware.of(options), Pretrained.find(options.model)
+        self.options, self.hardware, self.pretrained = (
+            options,
+            Hardware.of(options),
+            Pretrained.find(options.model, options.trust_remote_code),
+        )
         self.renderer, ledger = data.Renderer(self.pretrained, options), data.Ledger(options.skip_bad_rows)
         examples = data.read(options.data, options, "prompts", ledger).examples
         self.prompts = data.prompts(

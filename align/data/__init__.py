@@ -5,20 +5,34 @@ examples, `renderer` makes ids, and `prepare` runs the whole chain for a command
 """
 
 from align.data.ledger import Ledger
-from align.data.prepare import Comparison, Prompt, comparisons, distinct, prompts, require, split
+from align.data.prepare import (
+    LONGEST_PROMPT,
+    Comparison,
+    Prompt,
+    checksum,
+    comparisons,
+    distinct,
+    divide,
+    prompts,
+    require,
+    split,
+)
 from align.data.reading import Data, read
 from align.data.renderer import Renderer
 from align.data.stream import Stream
 
 __all__ = [
+    "LONGEST_PROMPT",
     "Comparison",
     "Data",
     "Ledger",
     "Prompt",
     "Renderer",
     "Stream",
+    "checksum",
     "comparisons",
     "distinct",
+    "divide",
     "prompts",
     "read",
     "require",

@@ -1,8 +1,11 @@
 """What a command needs of its data: training and held-out examples, as prompts to sample from or as comparisons."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import TypeVar
 
 from align.data.layouts import Need
 from align.data.ledger import Ledger, Unusable
@@ -11,10 +14,11 @@ from align.data.renderer import Renderer
 from align.data.sources import HELD_OUT
 from align.errors import UserError
 from align.options.shared import LanguageTraining, Sampling
-from align.records import Example, Group, Ids, Preference, as_messages
+from align.records import Example, Group, Ids, Preference, Text, as_messages
 from align.terminal import progress
 
 MAX_LENGTH = 1024  # by default, for a prompt and its reply in training
+LONGEST_PROMPT = 512  # by default, in training on prompts
 MAX_SHARED = 16  # replies that rows of pairs may pool under one prompt
 
 
@@ -28,6 +32,14 @@ class Prompt:
 class Comparison:
     group: Group
     preferences: tuple[Preference, ...]
+    example: Example  # its replies are the group's, as text
+
+    def pair_texts(self) -> list[tuple[Text, Text, Text]]:
+        prompt, replies = self.example.prompt, self.example.replies
+        return [(prompt, replies[p.chosen], replies[p.rejected]) for p in self.preferences]
+
+
+Held = TypeVar("Held", Prompt, Comparison)
 
 
 def prompt_hash(example: Example) -> float:
@@ -59,6 +71,22 @@ def split(options: LanguageTraining, need: Need, ledger: Ledger) -> tuple[list[E
             ledger.add(Unusable("its prompt is in --eval-data"), example.file, example.row)
     training = [example for example, value in zip(examples, hashes, strict=True) if value not in taken]
     return training, sorted(held_out, key=prompt_hash)
+
+
+def divide(held_out: Sequence[Held]) -> tuple[list[Held], list[Held]]:
+    """A third of the held-out prompts to pick the best step on, and the rest to report on. Too few all go to report."""
+    picks = [int(prompt_hash(item.example) * 2**48) % 3 == 0 for item in held_out]
+    if all(picks):
+        return [], list(held_out)
+    return list(compress(held_out, picks)), [item for item, pick in zip(held_out, picks, strict=True) if not pick]
+
+
+def checksum(ids: Iterable[Ids]) -> str:
+    """Of token ids. It changes with the data, wherever that is kept, and with the tokenizer and the template."""
+    running = hashlib.sha256()
+    for each in ids:
+        running.update(array("i", [*each, -1]))
+    return running.hexdigest()
 
 
 def distinct(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
@@ -99,7 +127,7 @@ def comparisons(
 ) -> list[Comparison]:
     """Rows in a run that share a prompt and a reply become one comparison, so that each reply is read once."""
     kept: list[Comparison] = []
-    for _, comparison in usable(examples, renderer, max_length, ledger):
+    for comparison in usable(examples, renderer, max_length, ledger):
         if kept and (pooled := _pool(kept[-1], comparison)):
             kept[-1] = pooled
         else:
@@ -109,7 +137,7 @@ def comparisons(
 
 def usable(
     examples: Sequence[Example], renderer: Renderer, max_length: int | None, ledger: Ledger
-) -> Iterator[tuple[Example, Comparison]]:
+) -> Iterator[Comparison]:
     """The examples that can be trained on, each with the preferences whose two sides still differ."""
     limit = max_length or min(renderer.context, MAX_LENGTH)
     with progress("tokenise", len(examples), transient=True) as advance:
@@ -122,7 +150,7 @@ def usable(
             ids = [list(reply.ids) for reply in group.replies]
             preferences = tuple(p for p in example.preferences if ids[p.chosen] != ids[p.rejected])
             if preferences or (len(example.replies) < 2 and not renderer.for_scorer):
-                yield example, Comparison(group, preferences)
+                yield Comparison(group, preferences, example)
                 continue
             cut = f"what its replies differ in lies beyond --max-length {limit}"
             reason = (
@@ -150,9 +178,14 @@ def _pool(earlier: Comparison, later: Comparison) -> Comparison | None:
     if len(earlier.preferences) >= MAX_SHARED**2:
         return None
     replies += new
+    texts = earlier.example.replies + tuple(later.example.replies[later.group.replies.index(reply)] for reply in new)
     places = [replies.index(reply) for reply in later.group.replies]
     moved = tuple(p._replace(chosen=places[p.chosen], rejected=places[p.rejected]) for p in later.preferences)
-    return Comparison(replace(earlier.group, replies=tuple(replies)), earlier.preferences + moved)
+    return Comparison(
+        replace(earlier.group, replies=tuple(replies)),
+        earlier.preferences + moved,
+        replace(earlier.example, replies=texts),
+    )
 
 
 def require(kept: Sequence[object], source: object, ledger: Ledger) -> None:

@@ -102,8 +102,8 @@ def survey(options: DataOptions, renderer: Renderer | None) -> tuple[DataReport,
         report.example = _as_read(examples[0]) if examples else ""
     else:
         report.unit, candidates, examples = "tokens", examples, []
-        for example, comparison in usable(candidates, renderer, options.max_length, ledger):
-            group = comparison.group
+        for comparison in usable(candidates, renderer, options.max_length, ledger):
+            example, group = comparison.example, comparison.group
             examples.append(example)
             sizes.append((len(group.prompt), [len(reply.ids) for reply in group.replies]))
             report.example = report.example or _as_rendered(example, group, renderer)

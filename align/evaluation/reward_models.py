@@ -1,67 +1,84 @@
 """How well a reward model orders held-out pairs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from align import lm, rl
+from align import rl
 from align.data import Comparison
-from align.records import Group, Metrics
+from align.evaluation.pairs import PairBatch
+from align.records import Group, Metrics, Text, as_messages, last_said
 from align.terminal import progress
 
 CHUNK = 32  # comparisons between reports of progress
+BINS = 5  # of confidence, from 0.5 to 1
+MISTAKES = 8
 
 
-@dataclass(frozen=True)
-class PairBatch:
-    """Groups, and for each pair its two rows among all their replies."""
-
-    groups: list[Group]
-    chosen: Tensor
-    rejected: Tensor
-    label: Tensor
-    margin: Tensor
-
-    @classmethod
-    def of(cls, comparisons: Sequence[Comparison], device: torch.device) -> "PairBatch":
-        groups, pairs, rows = [], [], 0
-        for comparison in comparisons:
-            used = sorted({side for preference in comparison.preferences for side in preference[:2]})
-            row = {side: rows + place for place, side in enumerate(used)}
-            groups.append(replace(comparison.group, replies=tuple(comparison.group.replies[side] for side in used)))
-            pairs += [
-                (row[p.chosen], row[p.rejected], float(p.probability), float(p.margin)) for p in comparison.preferences
-            ]
-            rows += len(used)
-        return cls(groups, *(torch.tensor(column, device=device) for column in zip(*pairs, strict=True)))
-
-    def losses(self, scores: Tensor, rows: slice) -> Tensor:
-        """Bradley-Terry's loss on the pairs within `rows`, whose scores these are."""
-        inside = (self.chosen >= rows.start) & (self.chosen < rows.stop)
-        chosen, rejected = (scores[side[inside] - rows.start] for side in (self.chosen, self.rejected))
-        return rl.bradley_terry(chosen, rejected, self.label[inside], self.margin[inside])
-
-    def accuracy(self, scores: Tensor) -> float | None:
-        """The share of pairs with a winner that the scores put in order. Equal scores count a half."""
-        agreement = ((scores[self.chosen] - scores[self.rejected]).sign() * (self.label - 0.5).sign())[
-            self.label != 0.5
-        ]
-        return float((agreement.mean() + 1) / 2) if len(agreement) else None
-
-
-def judge_reward_model(model: lm.Model, comparisons: Sequence[Comparison]) -> Metrics:
-    batch, parts = PairBatch.of(comparisons, model.device), []
+def judge_reward_model(score: Callable[[list[Group]], Tensor], comparisons: Sequence[Comparison]) -> Metrics:
+    """`score` gives one number for each reply of some groups."""
+    batch, parts = PairBatch.of(comparisons, torch.device("cpu")), []
     with progress("evaluate", len(batch.groups), transient=True) as advance:
         for start in range(0, len(batch.groups), CHUNK):
-            parts.append(lm.infer(model, batch.groups[start : start + CHUNK], "scores").scores[:, 0])
+            parts.append(score(batch.groups[start : start + CHUNK]).cpu())
             advance(min(start + CHUNK, len(batch.groups)), "")
-    scores = torch.cat(parts)
-    lengths = torch.tensor([len(reply.ids) for group in batch.groups for reply in group.replies], device=model.device)
-    return {
-        "accuracy": batch.accuracy(scores),
+    return _figures(comparisons, batch, torch.cat(parts))
+
+
+def _figures(comparisons: Sequence[Comparison], batch: PairBatch, scores: Tensor) -> Metrics:
+    """Ties count in the loss alone."""
+    metrics: Metrics = {"pairs": len(batch.label), "accuracy": batch.accuracy(scores), "samples": []}
+    metrics["loss"] = float(batch.losses(scores, slice(0, len(scores))).mean())
+    if metrics["accuracy"] is None:
+        return metrics
+    lengths = torch.tensor([len(reply.ids) for group in batch.groups for reply in group.replies])
+    right, shorter_wins = (batch.leads(scores).sign() + 1) / 2, batch.leads(lengths) < 0
+    prompts = [hash(tuple(c.group.prompt)) for c in comparisons for p in c.preferences if p.probability != 0.5]
+    return metrics | {
+        "accuracy_interval": rl.share_interval(right, prompts if len(set(prompts)) > 1 else range(len(prompts))),
         "longer_reply_accuracy": batch.accuracy(lengths),
-        "loss": float(batch.losses(scores, slice(0, len(scores))).mean()),
-        "pairs": len(batch.label),
+        "shorter_wins_pairs": int(shorter_wins.sum()),
+        "shorter_wins_accuracy": float(right[shorter_wins].mean()) if shorter_wins.any() else None,
+        **_calibration(batch.leads(scores), (batch.label[batch.label != 0.5] - 0.5).abs() + 0.5),
+        "samples": _worst_mistakes(comparisons, batch, scores),
     }
+
+
+def _calibration(leads: Tensor, labels: Tensor) -> Metrics:
+    """When the model gives its favourite this chance of winning, how often does it win?"""
+    confidence, observed = leads.abs().sigmoid(), 0.5 + leads.sign() * (labels - 0.5)
+    bins = ((confidence - 0.5) * 2 * BINS).long().clamp(max=BINS - 1)
+    table = [
+        {
+            "confidence": float(confidence[inside].mean()),
+            "accuracy": float(observed[inside].mean()),
+            "pairs": int(inside.sum()),
+        }
+        for inside in (bins == index for index in bins.unique())
+    ]
+    error = sum(row["pairs"] * abs(row["confidence"] - row["accuracy"]) for row in table) / len(leads)
+    return {"calibration_error": error, "calibration": table}
+
+
+def _worst_mistakes(comparisons: Sequence[Comparison], batch: PairBatch, scores: Tensor) -> list[Metrics]:
+    texts = [text for comparison in comparisons for text in comparison.pair_texts()]
+    leads = (scores[batch.chosen] - scores[batch.rejected]) * (batch.label - 0.5).sign()
+    rows = []
+    for pair in leads.argsort(stable=True)[:MISTAKES].tolist():
+        prompt, *sides = texts[pair]
+        chosen, rejected = map(_said, sides if batch.label[pair] > 0.5 else sides[::-1])
+        if leads[pair] < 0:
+            rows.append(
+                {
+                    "mistake": float(-leads[pair]),
+                    "prompt": last_said(prompt, "user"),
+                    "chosen": chosen,
+                    "rejected": rejected,
+                }
+            )
+    return rows
+
+
+def _said(reply: Text) -> str:
+    return "\n\n".join(turn["content"] for turn in as_messages(reply, "assistant"))

@@ -60,7 +60,8 @@ def _load(
             pretrained.source,
             dtype=torch.float32 if trainable else hardware.dtype,
             attn_implementation="eager" if capped else None,
-            trust_remote_code=False,
+            trust_remote_code=pretrained.trusted,
+            weights_only=True,
             output_loading_info=True,
             **options,
         )

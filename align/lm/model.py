@@ -110,13 +110,13 @@ class Model(nn.Module):
         frozen.lower(dtype)
         return frozen
 
-    def as_critic(self, centre: float = 0.0, scale: float = 1.0) -> "Model":
-        """A copy with a value head: a scorer's own head in the units (score - centre) / scale, or else a zero one."""
+    def as_critic(self, scale: float = 1.0) -> "Model":
+        """A copy with a value head: a scorer's own head divided by `scale`, or else a zero one."""
         backbone = copy.deepcopy(self.backbone.base_model)
         size = (self.head or self.backbone.get_output_embeddings()).weight.shape[1]
         weight = torch.zeros(1, size) if self.head is None else self.head.weight.detach() / scale
         head = nn.Linear(size, 1, device=self.device)
-        head.load_state_dict({"weight": weight, "bias": torch.tensor([-centre / scale])})
+        head.load_state_dict({"weight": weight, "bias": torch.zeros(1)})
         critic = Model(backbone, head, self.micro_tokens).requires_grad_(True)
         critic.windows = self.windows
         return critic

@@ -70,10 +70,20 @@ class Optimiser:
         state = self.model.backbone.state_dict(keep_vars=True)
         return {name: self._lowered.get(tensor, tensor).detach() for name, tensor in state.items()}
 
+    def weights(self) -> dict[str, Tensor]:
+        return {name: master.detach() for name, master in self.masters.items()}
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, master in self.masters.items():
+            master.copy_(weights[name])
+        self._lower()
+
     def state_dict(self) -> dict[str, Any]:
         """By parameter name, and free of device and precision."""
         return {
-            "weights": {name: master.detach() for name, master in self.masters.items()},
+            "weights": self.weights(),
+            "rejected": self.rejected,
             "adam": {
                 name: self._adam.state[master] for name, master in self.masters.items() if master in self._adam.state
             },
@@ -81,10 +91,10 @@ class Optimiser:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_weights(state["weights"])
+        self.rejected = state["rejected"]
         for name, master in self.masters.items():
-            master.copy_(state["weights"][name])
             if name in state["adam"]:
                 self._adam.state[master] = {
                     key: value.to(master.device, copy=True) for key, value in state["adam"][name].items()
                 }
-        self._lower()

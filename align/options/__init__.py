@@ -8,6 +8,7 @@ from align.options.commands import (
     PairsOptions,
     PPOOptions,
     QuickstartOptions,
+    ReportOptions,
     RewardOptions,
     SampleOptions,
     ScoreOptions,
@@ -17,7 +18,7 @@ from align.options.shared import Options
 
 _KINDS: tuple[type[Options], ...] = (
     QuickstartOptions, DataOptions, RewardOptions, PPOOptions, PairsOptions, ScoreOptions, SampleOptions,
-    AgentOptions, EvalOptions, CheckOptions,
+    AgentOptions, EvalOptions, ReportOptions, CheckOptions,
 )  # fmt: skip
 COMMANDS = {kind.command: kind for kind in _KINDS}
 
@@ -30,6 +31,7 @@ __all__ = [
     "PPOOptions",
     "PairsOptions",
     "QuickstartOptions",
+    "ReportOptions",
     "RewardOptions",
     "SampleOptions",
     "ScoreOptions",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field, PositiveInt
 
 from align.errors import UserError, suggest
-from align.options.shared import Clipping, Commas, Place, Training, TypedSettings
+from align.options.shared import Clipping, Commas, Learning, Place, TypedSettings
 
 OUR_ENVIRONMENTS = ("Bandit", "GridWorld", "PixelGridWorld")
 
@@ -20,7 +20,7 @@ def environment_id(name: str) -> str:
     return next((f"align/{ours}-v0" for ours in OUR_ENVIRONMENTS if ours.lower() == short), name)
 
 
-class AgentOptions(Training):
+class AgentOptions(Learning):
     """Train a classic agent on a Gymnasium environment."""
 
     command = "agent"
@@ -46,8 +46,6 @@ class AgentOptions(Training):
     """Episodes in an evaluation."""
     stop_at: float | None = None
     """Stop once an evaluation reaches this mean return, or none. The final evaluation is on other episodes."""
-    eval_every: int = Field(5000, ge=1)
-    """Steps between the evaluations that --stop-at asks for."""
 
     @classmethod
     def title(cls) -> str:

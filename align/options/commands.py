@@ -12,12 +12,16 @@ from align.options.shared import (
     Functions,
     Judging,
     LanguageTraining,
+    Loading,
     Name,
+    NameOrFunction,
+    Options,
     Place,
     Reading,
     Rendering,
     Sampling,
     Seeded,
+    Source,
     Training,
     Writing,
 )
@@ -45,10 +49,8 @@ class RewardOptions(LanguageTraining):
     """Optimiser steps. Default: one pass over the data."""
     batch_size: int = Field(8, ge=1)
     """Pairs in a step."""
-    learning_rate: float = Field(5e-5, gt=0)
-    """Peak rate. It warms up, then falls to zero."""
     eval_size: int = Field(1000, ge=1)
-    """Most held-out examples to evaluate on."""
+    """Most held-out examples to report on. A quarter as many pick the best step."""
 
 
 class PPOOptions(Clipping, LanguageTraining, Judging, Sampling):
@@ -62,8 +64,6 @@ class PPOOptions(Clipping, LanguageTraining, Judging, Sampling):
     """Rollouts, each with its updates."""
     batch_size: int = Field(16, ge=1)
     """Prompts in a rollout."""
-    learning_rate: float = Field(2e-5, gt=0)
-    """Peak rate of policy and critic. It warms up, then falls to zero."""
     epochs: int = Field(1, ge=1)
     """Passes over each rollout."""
     minibatches: int = Field(2, ge=1)
@@ -79,7 +79,11 @@ class PPOOptions(Clipping, LanguageTraining, Judging, Sampling):
     cut_off_penalty: float = Field(1.0, ge=0)
     """What a chat reply loses by running out of tokens, in standard deviations of the reward."""
     eval_size: int = Field(64, ge=1)
-    """Most held-out replies to evaluate on, up to four to a prompt."""
+    """Most held-out replies to report on, up to four to a prompt. Half as many pick the best step."""
+    judge: NameOrFunction | None = None
+    """A second reward, never trained on. If it falls while --reward rises, the verdict says so."""
+    kl_budget: float | None = Field(100.0, gt=0)
+    """Stop once a rollout is this many nats a reply from the starting model, or none."""
 
     @model_validator(mode="after")
     def _beta_can_adapt(self) -> Self:
@@ -97,7 +101,7 @@ class PairsOptions(Writing, Judging, Sampling):
     """Replies to each prompt. Every two that the judge tells apart make a pair."""
 
 
-class ScoreOptions(Writing, Judging, Engine, Reading):
+class ScoreOptions(Writing, Judging, Reading):
     """Add a reward's raw scores to the rows of a file."""
 
     command = "score"
@@ -112,7 +116,7 @@ class SampleOptions(Writing, Sampling):
     """Divides the logits; 0 takes the likeliest token. Sampling always uses the full distribution."""
 
 
-class DataOptions(Writing, Rendering, Reading):
+class DataOptions(Writing, Loading, Rendering, Reading):
     """Show what align understands of a data file, and what it leaves out."""
 
     command = "data"
@@ -123,21 +127,46 @@ class DataOptions(Writing, Rendering, Reading):
     """Write the rows to this JSON Lines file, as prompt, chosen and rejected."""
 
 
-class EvalOptions(Seeded):
-    """Evaluate a trained agent, and draw what it has learned."""
+class EvalOptions(Judging, Sampling):
+    """Judge a reward model, a policy or an agent on held-out data."""
 
     command = "eval"
 
     model: Name
-    """An agent's run folder."""
+    """A run folder, a model folder or a hub name."""
+    data: Source = None
+    """What to judge on. Default, and for the run's own training data: the part that the run held out to report on."""
+    reward: NameOrFunction | None = None  # type: ignore[assignment]
+    """The judge of a policy. Default: the run's reward model. A function must be named here."""
+    reference: Name | None = None
+    """The model that a policy is compared with. Default: the one that its run started from."""
+    eval_size: int | None = Field(None, ge=1)
+    """Most examples, or replies. Default: 1000 examples, or 256 replies."""
+    to: Place | None = None
+    """Write the figures to this JSON file."""
     episodes: int = Field(100, ge=1)
-    """Episodes to average over."""
+    """An agent's episodes to average over."""
+    env: str | None = None
+    """An agent's environment. Default: its run's, unless that names a module to import."""
     gif: Place | None = None
-    """Save one episode to this GIF file."""
+    """Save one of an agent's episodes to this GIF file."""
     picture: Place | None = None
     """Draw a GridWorld agent's values and policy to this PNG file."""
     overwrite: bool = False
-    """Replace --gif and --picture if they exist."""
+    """Replace --to, --gif and --picture if they exist."""
+
+
+class ReportOptions(Options):
+    """Make the page for one run, or one that overlays several."""
+
+    command = "report"
+
+    runs: Annotated[list[Place], Field(min_length=1)]
+    """Run folders."""
+    to: Place | None = None
+    """The page. Default: report.html in the run folder or, for several runs, here."""
+    overwrite: bool = False
+    """Replace --to even if it is not one of align's pages."""
 
 
 Property = Literal["gradient", "clipping", "masking", "micro-batches", "bandit", "gridworld", "token-game", "cartpole"]

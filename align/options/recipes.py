@@ -1,6 +1,7 @@
 """From a recipe and keywords to checked options, and back to a recipe."""
 
 import os
+import re
 from collections.abc import Mapping
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -15,6 +16,9 @@ from align.options.shared import Options
 from align.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
+
+_SECRET_NAME = re.compile(r"^(token|key)$|(access|auth|api|hf|hub|bearer)_?(token|key)|secret|password", re.IGNORECASE)
+_SECRET_TEXT = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,})|(?<=://)[^/@\s]+(?=@)")
 
 Kind = TypeVar("Kind", bound=Options)
 
@@ -120,15 +124,19 @@ def _explain(kind: type[Options], name: str, problem: Mapping[str, Any]) -> str:
 
 
 def as_recipe(options: Options) -> dict[str, Any]:
-    """Every option as plain data. What exists only in the caller's Python is named in angle brackets."""
+    """Every option as plain data. What exists only in the caller's Python is named in angle brackets,
+    and so are secrets, since run folders get shared.
+    """
 
     def plain(value: Any) -> Any:
         if isinstance(value, Path):
             return str(value)
         if isinstance(value, dict):
-            return {name: plain(item) for name, item in value.items()}
+            return {name: "<secret>" if _SECRET_NAME.search(str(name)) else plain(item) for name, item in value.items()}
+        if isinstance(value, str):
+            return _SECRET_TEXT.sub("<secret>", value)
         if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
-            return list(value)
+            return [plain(item) for item in value]
         if value is None or isinstance(value, str | int | float):
             return value
         return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"

@@ -88,7 +88,19 @@ class Training(Seeded):
     """Minutes between checkpoints."""
 
 
-class Engine(Options):
+class Learning(Training):
+    track: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], Commas] = []
+    """Also send metrics to tensorboard, wandb or mlflow, separated by commas."""
+    eval_every: int | None = Field(None, ge=1)
+    """Steps between the evaluations that pick the best step. Default: a tenth of the run, and not too few."""
+
+
+class Loading(Options):
+    trust_remote_code: bool = False
+    """Run the Python code that a model ships. Without this, nothing that is loaded can run code."""
+
+
+class Engine(Loading):
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a CUDA GPU where there is one."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
@@ -135,7 +147,7 @@ class WithSettings(Options):
     """Values that your functions may ask for by name, as name=value,name=value."""
 
 
-class Judging(WithSettings):
+class Judging(WithSettings, Engine):
     reward: NameOrFunction
     """A reward model or other sequence classifier (hub name, model folder or run folder), or file.py:function."""
     reward_label: str | None = None
@@ -149,11 +161,13 @@ class Writing(Options):
     """Replace --to if it exists."""
 
 
-class LanguageTraining(Training, Engine, Rendering, Reading):
+class LanguageTraining(Learning, Engine, Rendering, Reading):
     eval_data: Source = None
     """Held-out data, or none. Default: part of --data, picked by a hash of the prompt."""
     eval_fraction: float = Field(0.1, gt=0, lt=1)
     """The share of prompts to hold out when there is no --eval-data."""
+    learning_rate: float | None = Field(None, gt=0)
+    """Peak rate. It warms up, then falls to zero. Default: 5e-5, and above 140M weights less in proportion."""
     shuffle: bool = True
     """Take the data in a new random order on each pass."""
     max_grad_norm: float = Field(1.0, gt=0)

@@ -10,6 +10,8 @@ from align.records import Example, Response, as_messages, last_said
 
 
 class FunctionReward:
+    revision = ""
+
     def __init__(self, function: str | Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self.function = AskingFunction(function, settings)
         self.functions = [self.function]

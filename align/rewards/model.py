@@ -24,7 +24,7 @@ class ModelReward:
         self.model = lm.load_scorer(pretrained, hardware)
         self.renderer = Renderer(pretrained, for_scorer=True)
         self.label = _label_index(pretrained, label)
-        self._told_of_cuts = False
+        self.revision, self._told_of_cuts = pretrained.revision, False
 
     def check(self, examples: Iterable[Example]) -> None:
         """Refuse, before any long work, the prompts that its chat template cannot render."""
@@ -36,18 +36,20 @@ class ModelReward:
             ledger.check(hint=f"{self.renderer.name} cannot score them.")
 
     def __call__(self, responses: Sequence[Response]) -> list[float]:
-        groups = [
-            replace(group, replies=tuple(map(self._as_pooled, group.replies))) for group in self._groups(responses)
-        ]
+        groups = list(self._groups(responses))
         if not self._told_of_cuts and not all(reply.ended for group in groups for reply in group.replies):
             self._told_of_cuts = True
             say(f"{self.renderer.name} reads {self.renderer.context} tokens, so it scores some replies by their start.")
+        return self.of_groups(groups).tolist()
+
+    def of_groups(self, groups: Sequence[Group]) -> torch.Tensor:
+        groups = [replace(group, replies=tuple(map(self._as_pooled, group.replies))) for group in groups]
         order = sorted(range(len(groups)), key=lambda i: groups[i].length)  # less padding
         logits = lm.infer(self.model, [groups[i] for i in order], "scores").scores
         if not logits.isfinite().all():
             raise UserError(f"{self.renderer.name} gives scores that are not finite.")
         parts = self._reward(logits).cpu().split([len(groups[i].replies) for i in order])
-        return [score for _, part in sorted(zip(order, parts, strict=True)) for score in part.tolist()]
+        return torch.cat([part for _, part in sorted(zip(order, parts, strict=True))])
 
     def _groups(self, responses: Sequence[Response]) -> Iterator[Group]:
         """Replies share their prompt unless it must be shortened. Then each goes alone, and its score is its own."""

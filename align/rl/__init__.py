@@ -3,14 +3,16 @@
 Time is the last axis. A mask's True means "counts". A loss returns one value a step, and the caller reduces it.
 """
 
+from align.rl.intervals import share_interval, standard_error
 from align.rl.kl import KLCoefficient, kl_estimate, kl_shaped_rewards
 from align.rl.losses import bradley_terry, clipped_surrogate, entropy, squashed_log_prob, value_loss
 from align.rl.returns import discounted_returns, gae, td_error, td_target
-from align.rl.schedules import linear_decay
+from align.rl.schedules import Schedule
 from align.rl.statistics import explained_variance, masked_mean, whiten
 
 __all__ = [
     "KLCoefficient",
+    "Schedule",
     "bradley_terry",
     "clipped_surrogate",
     "discounted_returns",
@@ -19,9 +21,10 @@ __all__ = [
     "gae",
     "kl_estimate",
     "kl_shaped_rewards",
-    "linear_decay",
     "masked_mean",
+    "share_interval",
     "squashed_log_prob",
+    "standard_error",
     "td_error",
     "td_target",
     "value_loss",

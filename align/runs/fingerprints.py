@@ -9,9 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from align.functions import function_file
+from align.options.recipes import flag
 from align.options.shared import Options
 
-INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage")
+INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge")
 
 
 def fingerprints(options: Options, out: Path) -> dict[str, str]:
@@ -21,7 +22,7 @@ def fingerprints(options: Options, out: Path) -> dict[str, str]:
             digest = hashlib.sha256()
             for part in _parts(value, out.resolve()):
                 digest.update(part)
-            digests[name] = digest.hexdigest()
+            digests[f"the content of {flag(name)}"] = digest.hexdigest()
     return digests
 
 

@@ -1,31 +1,29 @@
-"""A run folder: which run it holds, its logs, its checkpoint and its results."""
+"""A run folder: claiming it, its summary and its logs."""
 
 import json
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import filelock
-import torch
 import yaml
 
-from align.errors import UserError, first_line
+from align.errors import UserError
 from align.files import remove, replacing, to_json
 from align.options import as_recipe
 from align.options.recipes import flag
 from align.options.shared import Training
-from align.records import Metrics
+from align.records import RUN_FORMAT, Metrics
 from align.runs.fingerprints import INPUTS, fingerprints, local_path
+from align.runs.identity import differences, extends
 from align.terminal import say
 
-FORMAT = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
-CONTENTS = ("checkpoints", "model", *LOGS, "recipe.yaml")  # and summary.json, which says whose folder it is
+CONTENTS = ("checkpoints", "model", "tensorboard", *LOGS, "recipe.yaml", "report.html")  # and summary.json
 LOCK = ".lock"
-MAY_CHANGE = ("out", "device", "micro_tokens", "checkpoint_minutes")  # these do not bear on the result
 
 
 class RunFolder:
@@ -41,7 +39,7 @@ class RunFolder:
                     raise UserError(f"{flag(name)} {source} is part of --out {self.path}. Choose another --out.")
         self.inputs = fingerprints(options, self.path)
         self.summary = self._own_summary()
-        self.finished = self.summary.get("status") == "finished"
+        self.finished = self.summary.get("status") == "finished" and not extends(self.summary, self.recipe)
         if self.finished:
             say(f"{self.path} holds this run, finished. --restart runs it again.")
 
@@ -53,38 +51,31 @@ class RunFolder:
             raise UserError(f"--out {self.path} is a file, not a folder.")
         try:
             summary = json.loads((self.path / "summary.json").read_bytes())
-            stored, later = summary["options"], summary["format"] > FORMAT
+            later = summary["options"] and summary["format"] > RUN_FORMAT
         except (OSError, ValueError, KeyError, TypeError):
             if all(entry.name.startswith(".") for entry in self.path.iterdir()):
                 return {}
             raise UserError(f"--out {self.path} holds files that are not an align run. Choose another --out.") from None
-        if self.restart:
+        if self.restart or summary["status"] == "discarded":
             return {}
         if later:
             raise UserError(f"{self.path} was written by a later align. Upgrade to resume it.")
-        if changes := self._changes(stored, summary["inputs"]):
+        if changes := differences(summary, self.recipe, self.inputs):
             raise UserError(
                 f"--out {self.path} holds another run ({'; '.join(changes)}). "
                 "Choose another --out, or add --restart to discard it."
             )
+        if (
+            summary["status"] == "finished"
+            and extends(summary, self.recipe)
+            and not (self.path / "checkpoints").exists()
+        ):
+            raise UserError(f"{self.path} cannot be extended, because its checkpoints are gone.")
         return summary
 
-    def _changes(self, stored: Mapping[str, Any], inputs: Mapping[str, str]) -> list[str]:
-        if stored["command"] != self.recipe["command"]:
-            return [f"it is one of align {stored['command']}"]
-        now = json.loads(to_json(self.recipe))
-        changes = [
-            f"{flag(n)} was {stored[n]}, and is now {now[n]}"
-            for n in now
-            if n not in MAY_CHANGE and stored.get(n, now[n]) != now[n]
-        ]
-        return changes or [
-            f"the content of {flag(name)} has changed" for name in inputs if inputs[name] != self.inputs.get(name)
-        ]
-
     @contextmanager
-    def claimed(self, facts: Metrics, also: Sequence[Path] = ()) -> Iterator[None]:
-        """Hold the folder against other runs, and mark it as this run's.
+    def claimed(self, inputs: Mapping[str, str], also: Sequence[Path] = (), **fields: Any) -> Iterator[None]:
+        """Hold the folder against other runs, and mark it as this run's with these fields of its summary.
 
         A fresh start clears what a run writes, `also` included. The user's own files stay.
         """
@@ -97,24 +88,32 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"--out {self.path} cannot be written: {error.strerror}.") from error
         try:
-            self.summary = self._own_summary()  # another run may have come and gone while ours was loading
-            if not self.summary:
+            self.inputs |= inputs
+            fresh = not self._own_summary()  # again: another run may have come and gone while ours was loading
+            versions = {name: version(name) for name in ("align-rlhf", "torch", "transformers")}
+            self.summary = {"format": RUN_FORMAT, "status": "discarded", "train_seconds": 0.0, "eval": {}, **fields}
+            self.summary |= {"versions": versions | {"python": platform.python_version()}}
+            self.summary |= {"options": self.recipe, "inputs": self.inputs}
+            if fresh:
+                self.report()  # so that a kill while clearing leaves nothing that looks like a run
                 for path in [*(self.path / name for name in CONTENTS), *also]:
                     remove(path)
-            versions = {name: version(name) for name in ("align-rlhf", "torch", "transformers")}
-            self.summary = {"format": FORMAT, "status": "running", "train_seconds": 0.0, "eval": {}, "data": facts}
-            self.report(
-                versions=versions | {"python": platform.python_version()}, options=self.recipe, inputs=self.inputs
-            )
+            with self._running():
+                yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self.report(status="running")
+        try:
             with replacing(self.path / "recipe.yaml") as draft:
                 draft.write_text(yaml.safe_dump(self.recipe, sort_keys=False, allow_unicode=True), encoding="utf-8")
             yield
         except BaseException as error:
-            if self.summary.get("status") == "running":
+            with suppress(UserError):  # the disk may be what failed
                 self.report(status="failed" if isinstance(error, Exception) else "interrupted")
             raise
-        finally:
-            lock.release()
 
     def report(self, **fields: Any) -> None:
         self.summary |= fields
@@ -122,36 +121,17 @@ class RunFolder:
             draft.write_text(to_json(self.summary, indent=2), encoding="utf-8")
 
     def log(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        if rows:
-            with (self.path / name).open("ab") as file:
-                file.write("".join(map(to_json, rows)).encode())
+        try:
+            if rows:
+                with (self.path / name).open("ab") as file:
+                    file.write("".join(map(to_json, rows)).encode())
+        except OSError as error:
+            raise UserError(f"{self.path / name} cannot be written: {error.strerror}.") from error
 
-    def save_checkpoint(self, state: dict[str, Any], seconds: float) -> None:
-        """The last one stays whole until this one is."""
-        sizes = {name: (self.path / name).stat().st_size for name in LOGS if (self.path / name).exists()}
-        (self.path / "checkpoints").mkdir(exist_ok=True)
-        with replacing(self._checkpoint) as draft:
-            try:
-                torch.save({"format": FORMAT, "learner": state, "seconds": seconds, "logs": sizes}, draft)
-            except RuntimeError as error:  # torch's word for a failed write
-                raise UserError(f"{self._checkpoint} cannot be written. Is the disk full?") from error
+    def log_sizes(self) -> dict[str, int]:
+        return {name: (self.path / name).stat().st_size for name in LOGS if (self.path / name).exists()}
 
-    def load_checkpoint(self) -> tuple[dict[str, Any] | None, float]:
-        """The learner's state and the seconds spent on it. The logs go back to that moment."""
-        saved: dict[str, Any] = {"learner": None, "seconds": 0.0, "logs": {}}
-        if self._checkpoint.exists():
-            try:
-                saved = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
-            except Exception as error:
-                raise UserError(
-                    f"{self._checkpoint} is damaged ({first_line(error)}). --restart begins afresh."
-                ) from error
-        for name in LOGS:
-            if (self.path / name).exists():
-                with (self.path / name).open("rb+") as file:
-                    file.truncate(min(saved["logs"].get(name, 0), file.seek(0, 2)))
-        return saved["learner"], saved["seconds"]
-
-    @property
-    def _checkpoint(self) -> Path:
-        return self.path / "checkpoints" / "last.pt"
+    def trim_logs(self, sizes: Mapping[str, int]) -> None:
+        for name, size in self.log_sizes().items():
+            with (self.path / name).open("rb+") as file:
+                file.truncate(min(sizes.get(name, 0), size))

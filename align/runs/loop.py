@@ -1,101 +1,162 @@
 """The one loop. Every trainer and agent runs on it."""
 
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from safetensors import SafetensorError
+from torch import Tensor
+
+from align.errors import UserError
 from align.files import replacing
-from align.options.shared import Training
+from align.options.shared import Learning
 from align.records import Metrics
+from align.runs.checkpoints import Checkpoints
 from align.runs.folder import RunFolder
+from align.runs.signals import stop_requests
+from align.runs.trackers import check_installed, tracking
 from align.terminal import progress, say
 
 SHOWN = ("reward", "kl", "return", "loss", "accuracy")
+REVIEW_SECONDS, REVIEW_COST = 30, 100  # the least time between two looks at a run: in seconds, and in looks
 
-Kind = TypeVar("Kind", bound=Training)
+Kind = TypeVar("Kind", bound=Learning)
+Review = Callable[[Path, Metrics], list[Metrics]]  # from a folder and its summary to the verdict; it writes the page
 
 
 class Learner(Protocol):
-    """All that the loop knows of what it trains. Metrics may carry `samples`, which are rows for samples.jsonl."""
+    """All that the loop knows of what it trains.
+
+    Metrics may carry `samples`, which are rows for samples.jsonl, and `stopped`, a reason to end the run now.
+    """
 
     done: int  # steps so far
     steps: int  # steps in all
+    eval_every: int
     facts: Metrics  # about its data, for the summary
+    inputs: dict[str, str]  # digests of what it loaded, by a name fit for a message
 
     def step(self) -> Metrics: ...
-    def evaluate(self) -> Metrics: ...
+
+    def validate(self) -> Metrics:
+        """On the held-out data that picks the best step, which is the one with the highest `score`. It may be empty."""
+
+    def evaluate(self) -> Metrics:
+        """On the rest of the held-out data."""
+
+    def weights(self) -> dict[str, Tensor]: ...
+    def load_weights(self, weights: dict[str, Tensor]) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
     def export(self, folder: Path) -> None: ...
 
 
-def run(make_learner: Callable[[Kind], Learner], options: Kind) -> Metrics:
+def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) -> Metrics:
     """Train to the end, from the folder's checkpoint if it has one. Returns the summary."""
     folder = RunFolder(options)
-    if folder.finished:
-        return folder.summary
-    learner = make_learner(options)  # all bad input is refused by now, and nothing is written yet
-    with folder.claimed(learner.facts):
-        seconds = _train(learner, folder, options)
-        with replacing(folder.path / "model") as draft:
-            draft.mkdir()
-            learner.export(draft)
-        results = _without_samples(learner.evaluate(), learner, folder)
-        folder.report(status="finished", steps=learner.done, train_seconds=round(seconds, 3), eval=results)
+    if not folder.finished:
+        check_installed(options)
+        learner = make_learner(options)  # all bad input is refused by now, and nothing is written yet
+        with folder.claimed(learner.inputs, data=learner.facts, planned_steps=learner.steps):
+            loop = _Loop(learner, folder, options, review)
+            loop.train()
+            loop.finish()
     return folder.summary
 
 
-def _train(learner: Learner, folder: RunFolder, options: Training) -> float:
-    state, seconds = folder.load_checkpoint()
-    if state is not None:
-        learner.load_state_dict(state)
-        say(f"Resuming {folder.path} from step {learner.done}.")
-    del state
-    saved_at = time.monotonic()
-    with _stop_requests() as stop, progress(options.command, learner.steps, learner.done) as advance:
-        while learner.done < learner.steps:
-            began = time.perf_counter()
-            metrics = learner.step()
-            seconds += (took := time.perf_counter() - began)
-            metrics = _without_samples(metrics, learner, folder)
-            folder.log("metrics.jsonl", [{"step": learner.done, "seconds": round(took, 4), **metrics}])
-            advance(
-                learner.done,
-                "  ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None),
-            )
-            due = time.monotonic() - saved_at >= 60 * options.checkpoint_minutes
-            if (stopping := stop.is_set()) or due or learner.done >= learner.steps:
-                folder.save_checkpoint(learner.state_dict(), seconds)
-                saved_at = time.monotonic()
-            if stopping:
-                say(f"Saved step {learner.done}. The same command resumes the run.")
-                raise KeyboardInterrupt
-    return seconds
+class _Loop:
+    def __init__(self, learner: Learner, folder: RunFolder, options: Learning, review: Review) -> None:
+        self.learner, self.folder, self.options, self.review = learner, folder, options, review
+        self.checkpoints = Checkpoints(folder.path / "checkpoints")
+        state, self.progress = self.checkpoints.load()
+        folder.trim_logs(self.progress.logs)
+        if state is not None:
+            learner.load_state_dict(state)
+            say(f"Resuming {folder.path} from step {learner.done}.")
+        self._told: set[str] = set()
 
+    @property
+    def over(self) -> bool:
+        return self.learner.done >= self.learner.steps or self.progress.stopped is not None
 
-def _without_samples(metrics: Metrics, learner: Learner, folder: RunFolder) -> Metrics:
-    folder.log("samples.jsonl", [{"step": learner.done} | row for row in metrics.pop("samples", ())])
-    return metrics
+    def train(self) -> None:
+        learner, options = self.learner, self.options
+        save_at, review_at = time.monotonic() + 60 * options.checkpoint_minutes, time.monotonic() + REVIEW_SECONDS
+        with (
+            tracking(options) as track,
+            stop_requests() as stop,
+            progress(options.command, learner.steps, learner.done) as advance,
+        ):
+            while not self.over:
+                metrics = self._step()
+                track(learner.done, metrics)
+                shown = (f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None)
+                advance(learner.done, "  ".join(shown))
+                if (stopping := stop.is_set()) or self.over or time.monotonic() >= save_at:
+                    with self._overhead():
+                        self.progress.logs = self.folder.log_sizes()
+                        self.checkpoints.save(learner.state_dict(), self.progress)
+                    save_at = time.monotonic() + 60 * options.checkpoint_minutes
+                if stopping:
+                    say(f"Saved step {learner.done}. The same command resumes the run.")
+                    raise KeyboardInterrupt
+                if (now := time.monotonic()) >= review_at and not self.over:
+                    self._review_live()
+                    review_at = now + max(REVIEW_SECONDS, REVIEW_COST * (time.monotonic() - now))
 
+    def _step(self) -> Metrics:
+        learner, before, began = self.learner, self.learner.done, time.perf_counter()
+        metrics = learner.step()
+        self.progress.seconds += (took := time.perf_counter() - began)
+        self.progress.stopped = metrics.pop("stopped", None)
+        if self.over or learner.done // learner.eval_every > before // learner.eval_every:
+            metrics |= self._validate()
+        self._log_samples(metrics)
+        self.folder.log("metrics.jsonl", [{"step": learner.done, "seconds": round(took, 4), **metrics}])
+        return metrics
 
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM ask for a checkpoint at the step's end. A second Ctrl-C stops at once."""
-    stop = threading.Event()
+    def _validate(self) -> Metrics:
+        found = self.learner.validate()
+        self.progress.stopped = found.pop("stopped", self.progress.stopped)
+        if found and (score := found.pop("score")) >= self.progress.best_score:  # of equals, the later
+            self.progress.best_step, self.progress.best_score = self.learner.done, score
+            with self._overhead():
+                self.checkpoints.save_best(self.learner.weights(), self.learner.done)
+        return {f"eval_{name}": value for name, value in found.items()}
 
-    def request(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
+    def _log_samples(self, metrics: Metrics) -> None:
+        self.folder.log("samples.jsonl", [{"step": self.learner.done} | row for row in metrics.pop("samples", ())])
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    def _review_live(self) -> None:
+        with self._overhead():
+            verdict = self.review(self.folder.path, self.folder.summary)
+        for finding in verdict:
+            if finding["code"] not in self._told and finding["code"] != "too early":
+                say(f"Step {self.learner.done}: {finding['text']}")
+        self._told = {finding["code"] for finding in verdict}
+
+    def finish(self) -> None:
+        learner, folder, best = self.learner, self.folder, self.progress.best_step or self.learner.done
+        with self._overhead(), replacing(folder.path / "model") as draft:
+            if best != learner.done:
+                learner.load_weights(self.checkpoints.load_best(best))
+            draft.mkdir()
+            try:
+                learner.export(draft)
+            except SafetensorError as error:
+                raise UserError(f"{folder.path / 'model'} cannot be written: {error}") from error
+        results = learner.evaluate()
+        self._log_samples(results)
+        summary = {"status": "finished", "steps": learner.done, "best_step": best, "stopped": self.progress.stopped}
+        summary |= {"train_seconds": round(self.progress.seconds, 3), "eval": results}
+        with self._overhead():
+            summary["verdict"] = self.review(folder.path, folder.summary | summary)
+        folder.report(**summary, overhead_seconds=round(self.progress.overhead, 3))
+
+    @contextmanager
+    def _overhead(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.progress.overhead += time.perf_counter() - began

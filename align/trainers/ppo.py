@@ -6,56 +6,29 @@ training pass then doubles as the pass that finds those replies' old values.
 
 import statistics
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from align import data, lm, rl
-from align.evaluation import compare_policies
-from align.functions import refuse_unused
-from align.hardware import Hardware
+from align import lm, rl
 from align.objectives import Episodes, Objective
 from align.options import PPOOptions
-from align.pretrained import Pretrained
-from align.records import Metrics
-from align.rewards import ModelReward, load_reward
+from align.records import Group, Metrics
+from align.rewards import ModelReward
 from align.seeds import generator
-from align.trainers.rollouts import Collector, Rollout
-
-WARM_UP = 0.05
-LONGEST_PROMPT = 512  # tokens, without --max-length
+from align.trainers.online import OnlineTrainer
+from align.trainers.rollouts import Rollout
 
 
-class PPOTrainer:
+class PPOTrainer(OnlineTrainer):
     def __init__(self, options: PPOOptions) -> None:
-        self.options, self.done, self.steps = options, 0, options.steps
-        self.hardware, pretrained = Hardware.of(options), Pretrained.find(options.model)
-        self.renderer, self.objective = data.Renderer(pretrained, options), Objective(options)
-
-        ledger = data.Ledger(options.skip_bad_rows)
-        training, self.held_out = (
-            data.prompts(data.distinct(examples, ledger), self.renderer, options, ledger, LONGEST_PROMPT)
-            for examples in data.split(options, "prompts", ledger)
-        )
-        data.require(training, options.data, ledger)
-        self.reward = load_reward(options, self.hardware)
-        refuse_unused(options.settings, [*self.objective.functions, *self.reward.functions])
-        self.reward.check(prompt.example for prompt in training + self.held_out)
-
-        self.policy = lm.load_policy(pretrained, self.hardware, trainable=True)
-        self.policy.temperature = options.temperature
-        self.reference = self.policy.frozen_copy(self.hardware.dtype)
-        self.collector = Collector(self.policy, self.reference, self.renderer, self.reward, training, options)
-        self.collector.calibrate()
+        self.objective = Objective(options)
+        super().__init__(options, self.objective.functions)
         self.critic = self._make_critic()
-        self.actor_optimiser, self.critic_optimiser = (
-            lm.Optimiser(model, self.hardware.dtype, options.max_grad_norm) for model in (self.policy, self.critic)
-        )
-        self.kl = rl.KLCoefficient(options.beta, options.kl_target)
-        self.facts: Metrics = {"prompts": len(training), "left_out": ledger.counts()}
+        self.critic_optimiser = lm.Optimiser(self.critic, self.hardware.dtype, options.max_grad_norm)
+        self._centre_critic(*self.calibration)
 
     def _make_critic(self) -> lm.Model:
         """From the reward model where that reads the policy's tokens, since it already knows what a good reply is."""
@@ -68,13 +41,24 @@ class PPOTrainer:
             and reward.model.config.vocab_size >= self.policy.config.vocab_size
             and reward.renderer.same_tokens(self.renderer)
         ):
-            return reward.model.as_critic(self.collector.centre, self.collector.scale)
+            return reward.model.as_critic(self.collector.scale)
         return self.policy.as_critic()
+
+    @torch.no_grad()
+    def _centre_critic(self, groups: list[Group], scores: list[float]) -> None:
+        """Make its mean value the mean score.
+
+        A reward model has only ever scored whole replies, and may rate all unfinished ones far lower. To GAE, stopping
+        would then look good wherever it came.
+        """
+        outputs, head = lm.infer(self.critic, groups, "values"), self.critic.head
+        assert head is not None
+        head.bias += rl.masked_mean(outputs.values.new_tensor(scores)[:, None] - outputs.values, outputs.mask)
 
     def step(self) -> Metrics:
         options = self.options
-        for optimiser in (self.actor_optimiser, self.critic_optimiser):
-            optimiser.set_rate(options.learning_rate * rl.linear_decay(self.done, self.steps, WARM_UP))
+        for optimiser in (self.optimiser, self.critic_optimiser):
+            optimiser.set_rate(self.rate)
         rollout = self.collector.collect(self.done)
         kl = rl.kl_estimate(rollout.logp, rollout.ref_logp)
         rewards = rl.kl_shaped_rewards(rollout.scores, kl, rollout.mask, self.kl.beta)
@@ -82,23 +66,16 @@ class PPOTrainer:
         values, critic_updates = self._train_critic(rollout, rewards, minibatches)
         episodes = Episodes.of_replies(rewards, values, rollout.mask)
         _, returns = episodes.gae(options.gamma, options.lam)
-        prompts = torch.arange(len(rewards), device=rewards.device) // options.group_size
-        actor_updates, moved = self._train_actor(rollout, self.objective.advantages(episodes, prompts), minibatches)
-
-        metrics = {
-            "reward": statistics.fmean(rollout.raw_scores),
-            "kl": float(kl.sum(1).mean()),
+        advantages = self.objective.advantages(episodes, torch.arange(len(kl), device=kl.device) // options.group_size)
+        actor_updates, moved = self._train_actor(rollout, advantages, minibatches)
+        return self.close_step(rollout, kl, advantages) | {
             "loss": statistics.fmean(update.loss for update in actor_updates),
             "value_loss": statistics.fmean(update.loss for update in critic_updates),
             "explained_variance": float(rl.explained_variance(values[rollout.mask], returns[rollout.mask])),
-            "beta": self.kl.beta,
             "update_kl": moved,
             "updates": sum(update.outcome == "applied" for update in actor_updates),
             "rejected": sum(update.outcome == "not finite" for update in actor_updates + critic_updates),
         }
-        self.kl.observe(metrics["kl"])
-        self.done += 1
-        return metrics | rollout.metrics()
 
     def _minibatches(self, replies: int) -> list[list[int]]:
         """The rows of every update, epoch after epoch."""
@@ -150,31 +127,14 @@ class PPOTrainer:
 
         for minibatch in minibatches:
             groups, losses = rollout.groups(minibatch), partial(loss, minibatch)
-            updates.append(lm.update(self.actor_optimiser, groups, wanted, losses, width=drift.shape[1], allowed=near))
+            updates.append(lm.update(self.optimiser, groups, wanted, losses, width=drift.shape[1], allowed=near))
             if updates[-1].outcome == "called off":
                 break
         return updates, moved()
 
-    def evaluate(self) -> Metrics:
-        if not self.held_out:
-            return {}
-        return compare_policies(self.policy, self.reference, self.renderer, self.reward, self.held_out, self.options)
-
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "done": self.done,
-            "actor": self.actor_optimiser.state_dict(),
-            "critic": self.critic_optimiser.state_dict(),
-            "beta": self.kl.beta,
-            "calibration": (self.collector.centre, self.collector.scale),
-        }
+        return super().state_dict() | {"critic": self.critic_optimiser.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done, self.kl.beta = state["done"], state["beta"]
-        self.collector.centre, self.collector.scale = state["calibration"]
-        self.actor_optimiser.load_state_dict(state["actor"])
+        super().load_state_dict(state)
         self.critic_optimiser.load_state_dict(state["critic"])
-
-    def export(self, folder: Path) -> None:
-        self.renderer.save(folder)
-        lm.save(self.actor_optimiser, folder)

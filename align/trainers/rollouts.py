@@ -10,6 +10,7 @@ from torch import Tensor
 
 from align import data, lm, rl
 from align.evaluation import Replies, draw_replies
+from align.evaluation.text import length_correlation
 from align.options import PPOOptions
 from align.records import Group, Metrics
 from align.rewards import Reward
@@ -35,13 +36,23 @@ class Rollout:
             for index, same in groupby(rows, key=lambda row: row // size)
         ]
 
-    def metrics(self) -> Metrics:
+    def metrics(self, kl: Tensor, advantages: Tensor) -> Metrics:
+        samples = self.replies.rows(self.raw_scores)[:SAMPLES_LOGGED]
+        for row, (sample, response) in enumerate(zip(samples, self.replies.responses, strict=False)):
+            by_token = {"kl": kl[row, : len(response.tokens)], "advantages": advantages[row, : len(response.tokens)]}
+            sample |= {"tokens": response.tokens} | {
+                name: [round(x, 3) for x in t.tolist()] for name, t in by_token.items()
+            }
         return {
+            "reward": statistics.fmean(self.raw_scores),
+            "kl": float(kl.sum(1).mean()),
+            "reward_spread": statistics.pstdev(self.raw_scores),
             "length": float(self.mask.sum() / len(self.mask)),
+            "length_correlation": length_correlation(self.replies.responses, self.raw_scores),
             "cut_off": 1 - statistics.fmean(self.replies.ended()),
             "entropy": float(-rl.masked_mean(self.logp, self.mask)),
             "sampler_gap": float(rl.masked_mean((self.logp - self.replies.logp).abs(), self.mask)),
-            "samples": self.replies.rows(self.raw_scores)[:SAMPLES_LOGGED],
+            "samples": samples,
         }
 
 
@@ -62,11 +73,14 @@ class Collector:
         self.stream = data.Stream([1] * len(prompts), options.batch_size, options.seed, options.shuffle)
         self.centre, self.scale = 0.0, 1.0
 
-    def calibrate(self) -> None:
+    def calibrate(self) -> tuple[list[Group], list[float]]:
+        """Returns the replies that it measured, and their scores as training will see them."""
         stream = data.Stream([1] * len(self.prompts), CALIBRATION_REPLIES, self.options.seed, shuffle=True)
-        scores = self.reward(self._draw(self.reference, stream, 0, 1, "calibration").responses)
+        replies = self._draw(self.reference, stream, 0, 1, "calibration")
+        scores = self.reward(replies.responses)
         self.centre, spread = statistics.fmean(scores), statistics.pstdev(scores)
         self.scale = spread if spread > 1e-6 * abs(self.centre) else 1.0  # less is rounding error
+        return replies.groups, self.scores(replies, scores)
 
     def _draw(self, model: lm.Model, stream: data.Stream, step: int, group_size: int, purpose: str) -> Replies:
         prompts, shape = (
@@ -78,13 +92,16 @@ class Collector:
     def collect(self, step: int) -> Rollout:
         replies = self._draw(self.policy, self.stream, step, self.options.group_size, "rollout")
         raw = self.reward(replies.responses)
-        scores = [
-            self.score(score, cut_off=not ended and self.renderer.template.is_chat(response.example))
-            for score, ended, response in zip(raw, replies.ended(), replies.responses, strict=True)
-        ]
+        scores = self.scores(replies, raw)
         reference = lm.infer(self.reference, replies.groups, "logp")
         logp = replies.logp if self.policy.samples_exactly else lm.infer(self.policy, replies.groups, "logp").logp
         return Rollout(replies, raw, torch.tensor(scores, device=logp.device), logp, reference.logp, reference.mask)
+
+    def scores(self, replies: Replies, raw: Sequence[float]) -> list[float]:
+        return [
+            self.score(score, cut_off=not ended and self.renderer.template.is_chat(response.example))
+            for score, ended, response in zip(raw, replies.ended(), replies.responses, strict=True)
+        ]
 
     def score(self, raw: float, cut_off: bool) -> float:
         return (raw - self.centre) / self.scale - self.options.cut_off_penalty * cut_off

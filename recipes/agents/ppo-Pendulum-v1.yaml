@@ -2,4 +2,5 @@ command: agent
 algorithm: ppo
 env: Pendulum-v1
 gamma: 0.95
-learning_rate: 0.002
+learning_rate: 0.004
+entropy_coef: 0.005

@@ -4,5 +4,6 @@ env: Pendulum-v1
 steps: 20000
 hidden: [128, 128]
 learning_rate: 0.002
-gamma: 0.98
 tau: 0.01
+gamma: 0.99
+noise: 0.3

@@ -10,4 +10,6 @@ def trained(algorithm, env, **options):
     learner = agent(algorithm, env, **options)
     while learner.done < learner.steps:
         learner.step()
+        if learner.options.stop_at and learner.done % 5120 == 0:
+            learner.validate()
     return learner

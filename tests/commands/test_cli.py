@@ -85,7 +85,10 @@ def test_from_prompts_to_a_better_model(files, capsys):
         ("agent sac --env CartPole-v1", "These can: bandit, q-learning, dqn,"),
         ("agent q-learning --env CartPole-v1", "Try dqn"),
         ("agent bandit --env CartPole-v1", "A bandit has one state"),
-        ("eval --model nowhere", "not the folder of a finished align agent run"),
+        ("eval --model ./nowhere", "nowhere: no such folder"),
+        ("eval --model MODEL --data pairs.jsonl", "--reference"),
+        ("report .", "not a run folder"),
+        ("agent bandit --env Bandit --track comet", "'tensorboard'"),
         ("check --waive clippin", "'clipping'"),
     ],
 )

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import align
+from align.data.prepare import prompt_hash
+from align.records import Example
 from tests import tiny
 
 
@@ -28,5 +30,7 @@ def test_the_stages_chain_and_the_verdict_is_on_openings_that_none_trained_on(mo
     assert 0 <= results["favourable_before"] <= 1
     assert results["kl"] != 0
     pairs = tiny.read_rows(Path("run/pairs.jsonl"))
-    trained_on = [pair for pair in pairs if pair["prompt"] not in {row["prompt"] for row in held_out}]
+    trained_on = [pair for pair in pairs if prompt_hash(Example(pair["prompt"])) >= 0.2]
+    assert not {pair["prompt"] for pair in trained_on} & {row["prompt"] for row in held_out}
     assert json.loads(Path("run/reward/summary.json").read_text())["data"]["pairs"] == len(trained_on) < len(pairs)
+    assert "favourable" in Path("run/report.html").read_text(encoding="utf-8")

@@ -122,5 +122,18 @@ def test_bradley_terry_with_margins_and_soft_labels():
 
 
 def test_the_rate_warms_up_then_falls_and_no_step_has_none():
-    assert [rl.linear_decay(step, 10, 0.2) for step in (0, 1, 9)] == pytest.approx([0.5, 0.9, 0.1])
-    assert rl.linear_decay(0, 1, 0.05) == 1
+    assert [rl.Schedule(10, 0.2).share(step) for step in (0, 1, 9)] == pytest.approx([0.5, 0.9, 0.1])
+    assert rl.Schedule(1, 0.05).share(0) == 1
+
+
+def test_an_extended_schedule_falls_from_where_it_was():
+    longer = rl.Schedule(10, 0.2).extended(6, 26)
+    assert [longer.share(step) for step in (6, 16, 25)] == pytest.approx([0.4, 0.2, 0.02])
+
+
+def test_wilsons_worked_interval_widens_when_outcomes_go_together():
+    outcomes = (torch.arange(100) < 80).double()
+    assert rl.share_interval(outcomes, torch.arange(100)) == pytest.approx([0.711, 0.867], abs=2e-3)
+    low, high = rl.share_interval(outcomes, torch.arange(100) // 10)
+    assert high - low > 0.4
+    assert rl.share_interval(torch.ones(10), torch.arange(10)) == pytest.approx([0.722, 1], abs=1e-3)

@@ -12,10 +12,15 @@ import align
 from align import UserError, runs
 from align.agents import make_agent
 from align.options import AgentOptions, PPOOptions, RewardOptions, resolve
+from align.report import review
 from align.trainers import PPOTrainer, RewardTrainer
 from tests import tiny
 
 AGENT = {"algorithm": "bandit", "env": "Bandit", "steps": 20, "out": "run"}
+
+
+def run(make, options):
+    return runs.run(make, options, review)
 
 
 def length(response):
@@ -83,15 +88,15 @@ def snapshot(folder):
 @pytest.mark.parametrize("name", list(learners(None)))
 def test_a_resumed_run_equals_an_unbroken_one(name, base_model):
     make, kind, given = learners(base_model)[name]
-    whole = runs.run(make, resolve(kind, given | {"out": "whole"}))
+    whole = run(make, resolve(kind, given | {"out": "whole"}))
     options = resolve(kind, given | {"out": "broken"})
     with pytest.raises(KeyboardInterrupt):  # it saves step 3
-        runs.run(failing(make, 3, lambda: signal.raise_signal(signal.SIGINT)), options)
+        run(failing(make, 3, lambda: signal.raise_signal(signal.SIGINT)), options)
     assert json.loads(Path("broken/summary.json").read_text())["status"] == "interrupted"
     with pytest.raises(ZeroDivisionError):  # it logs step 4, and saves nothing
-        runs.run(failing(make, 2, lambda: 1 / 0), options)
+        run(failing(make, 2, lambda: 1 / 0), options)
     assert len(tiny.read_rows(Path("broken/metrics.jsonl"))) == 4
-    assert runs.run(make, options)["eval"] == whole["eval"]
+    assert run(make, options)["eval"] == whole["eval"]
     assert results(Path("broken")) == results(Path("whole"))
 
 
@@ -166,7 +171,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(monkeypatch):
 
     def filling(state, path):
         save(state, path)
-        if state["learner"]["done"] == 3:
+        if state.get("learner", {}).get("done") == 3:
             path.write_bytes(b"half")
             raise RuntimeError("file write failed")
 

@@ -87,6 +87,15 @@ def test_the_critic_starts_from_a_reward_model_that_shares_the_tokenizer_and_oth
     assert not trainer(base_model).critic.head.weight.any()
 
 
+def test_the_critic_starts_level_with_the_scores_even_if_the_reward_model_rates_unfinished_replies_apart(chat_model):
+    align.train_reward(model=chat_model, data=tiny.pairs(), out="reward", steps=5, learning_rate=1e-2)
+    ppo = trainer(chat_model, reward="reward")
+    groups, scores = ppo.calibration
+    outputs = lm.infer(ppo.critic, groups, "values")
+    assert abs((torch.tensor(scores)[:, None] - outputs.values)[outputs.mask].mean()) < 1e-4
+    assert ppo.critic.head.bias.abs() > 0.01
+
+
 def test_the_first_training_pass_gives_the_old_values(base_model, reward_run):
     ppo = trainer(base_model, reward=reward_run, epochs=2, group_size=2)
     ppo.critic_optimiser.set_rate(0.01)
@@ -125,7 +134,7 @@ def test_degenerate_batches_give_finite_updates(base_model, changes):
     ppo = trainer(base_model, **changes)
     metrics = [ppo.step(), ppo.step()][-1]
     assert metrics["rejected"] == 0
-    assert all(math.isfinite(value) for name, value in metrics.items() if name != "samples")
+    assert all(math.isfinite(value) for name, value in metrics.items() if name != "samples" and value is not None)
 
 
 def test_replies_that_are_only_a_stop_token_give_finite_updates(tmp_path, reward_run):
@@ -145,7 +154,7 @@ def test_updates_stop_when_the_policy_moves_too_far(base_model):
     assert trainer(base_model, epochs=4, learning_rate=1e-5).step()["updates"] == 8
     far = trainer(base_model, learning_rate=0.1)
     assert far.step()["updates"] == 1
-    assert {int(state["step"]) for state in far.state_dict()["actor"]["adam"].values()} == {1}
+    assert {int(state["step"]) for state in far.state_dict()["model"]["adam"].values()} == {1}
     assert all(weight.grad is None for weight in far.policy.parameters())
 
 
@@ -158,7 +167,7 @@ def test_a_preference_file_gives_its_prompts_and_holds_out_the_same_ones_as_rewa
     ppo = trainer(base_model, data=tiny.pairs() * 2)
     reward = align.trainers.RewardTrainer(align.options.RewardOptions(model=base_model, data=tiny.pairs()))
     assert [list(prompt.ids) for prompt in ppo.held_out] == [list(c.group.prompt) for c in reward.held_out]
-    assert len(ppo.held_out) + len(ppo.collector.prompts) == 60
+    assert len(ppo.picking) + len(ppo.held_out) + len(ppo.collector.prompts) == 60
 
 
 def test_a_users_functions_get_whole_replies_and_their_groups(base_model):
@@ -189,6 +198,7 @@ def test_rows_of_one_prompt_with_other_columns_all_stay_and_repeats_in_pairs_are
     assert trainer(base_model, data=[{"prompt": "a", "answer": n} for n in range(9)]).facts["prompts"] == 9
     assert trainer(base_model, data=tiny.pairs(1) * 3).facts == {
         "prompts": 1,
+        "chat": False,
         "left_out": {"its prompt is an earlier row's": 2},
     }
 

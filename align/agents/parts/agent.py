@@ -1,8 +1,10 @@
 """What makes an algorithm a `Learner`: counting steps, seeding, evaluating, saving and loading."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from align import rl
 from align.agents.parts.environments import Environments, Transitions
 from align.agents.parts.spaces import is_atari
 from align.files import to_json
@@ -36,6 +39,8 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         self.envs = Environments(options, count)
         self.spaces = self.envs.spaces
         self.done, self.steps = 0, options.steps // count * count
+        self.schedule, self.planned = rl.Schedule(options.steps), options.steps  # exploration keeps to the first plan
+        self.eval_every, self.inputs = options.eval_every or max(self.steps // 10, 1000), dict[str, str]()
         self.facts: Metrics = {"observations": str(self.spaces.observation), "actions": str(self.spaces.action)}
         with seeded_torch(options.seed):
             self.build()
@@ -59,7 +64,7 @@ class Agent(nn.Module, ABC, Generic[Kind]):
 
     def step(self) -> Metrics:
         """Random draws are keyed by the steps done, so a resumed run repeats an unbroken one."""
-        began, self.random = self.done, generator(self.options.seed, "agent", self.done)
+        self.random = generator(self.options.seed, "agent", self.done)
         with seeded_torch(int(self.random.integers(2**63)), self.device):
             metrics = self.learn()
         if self.envs.finished:
@@ -70,17 +75,24 @@ class Agent(nn.Module, ABC, Generic[Kind]):
                 "episodes": len(returns),
             }
             self.envs.finished.clear()
-        every, target = self.options.eval_every, self.options.stop_at
-        if target is not None and self.done // every > began // every:
-            metrics["eval_return"] = self._trial_return(target)
-            if metrics["eval_return"] >= target:
-                self.steps = self.done
         return metrics
 
-    def _trial_return(self, target: float) -> float:
-        """A few episodes first, since most trials fail."""
-        few = statistics.fmean(self.play(min(10, self.options.eval_episodes), f"screening {self.done}"))
-        return statistics.fmean(self.play(self.options.eval_episodes, f"trial {self.done}")) if few >= target else few
+    def validate(self) -> Metrics:
+        """A step that passes --stop-at is the best, whatever fewer episodes said of the earlier ones."""
+        target, episodes = self.options.stop_at, self.options.eval_episodes
+        if target is None:
+            found = statistics.fmean(self.play(min(SIDE_BY_SIDE, episodes), "selection"))
+            return {"score": found, "return": found}
+        found = statistics.fmean(self.play(min(10, episodes), f"screening {self.done}"))  # most trials fail
+        if found >= target and (found := statistics.fmean(self.play(episodes, f"trial {self.done}"))) >= target:
+            self.steps = self.done
+            return {"score": math.inf, "return": found, "stopped": f"the return reached --stop-at {target:g}"}
+        return {"score": found, "return": found}
+
+    @property
+    def share(self) -> float:
+        """How much of the full rate is left."""
+        return self.schedule.share(self.done - 1) if getattr(self.options, "decay", True) else 1.0
 
     def interact(self, actions: Any, running: Any = None) -> Transitions:
         self.done += len(actions) if running is None else int(running.sum())
@@ -121,19 +133,24 @@ class Agent(nn.Module, ABC, Generic[Kind]):
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         parts = {name: part.state_dict() for name, part in self._stateful().items()}
-        return {"done": self.done, "steps": self.steps, "weights": super().state_dict(), **parts}
+        progress = {"done": self.done, "planned": self.planned, "schedule": asdict(self.schedule)}
+        return progress | {"weights": self.weights(), **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        self.done, self.steps = state["done"], state["steps"]
-        super().load_state_dict(state["weights"])
+        self.done, self.planned = state["done"], state["planned"]
+        self.schedule = rl.Schedule(**state["schedule"]).extended(self.done, self.options.steps)
+        self.load_weights(state["weights"])
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
 
     def export(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(super().state_dict(), folder / "agent.safetensors")
+        safetensors.torch.save_file(self.weights(), folder / "agent.safetensors")
         description = {"format": FORMAT, "options": as_recipe(self.options)}
         (folder / "agent.json").write_text(to_json(description, indent=2), encoding="utf-8")
 
-    def load_weights(self, folder: Path) -> None:
-        super().load_state_dict(safetensors.torch.load_file(folder / "agent.safetensors"))
+    def weights(self) -> dict[str, Tensor]:
+        return super().state_dict()
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        super().load_state_dict(weights)

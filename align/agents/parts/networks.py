@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from align import rl
 from align.errors import UserError
 from align.options.agents import Neural
 
@@ -77,28 +76,24 @@ def follow(target: nn.Module, network: nn.Module, tau: float = 1.0) -> None:
 
 
 class Descent:
-    """Adam, with the run's schedule and clipping."""
+    """Adam, with clipping."""
 
     def __init__(self, parameters: Iterable[Tensor], options: Neural) -> None:
         self.parameters, self.options = list(parameters), options
         self.adam = torch.optim.Adam(self.parameters, fused=True)
 
-    def share(self, done: int) -> float:
-        """How much of the full rate is left after this many environment steps."""
-        return rl.linear_decay(done - 1, self.options.steps) if self.options.decay else 1.0
-
-    def minimise(self, loss: Tensor, done: int) -> float:
-        """One step. Only our own parameters get gradients."""
+    def minimise(self, loss: Tensor, share: float) -> float:
+        """One step at this share of the full rate. Only our own parameters get gradients."""
         options, value = self.options, loss.item()
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         if not math.isfinite(value + norm.item()):
-            raise UserError(f"The loss or its gradient is not finite at step {done}. Try a lower --learning-rate.")
+            raise UserError("The loss or its gradient is not finite. Try a lower --learning-rate.")
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient.contiguous()  # the fused kernel reads memory in order
         if options.max_grad_norm is not None:
             self.adam.grad_scale = (norm / options.max_grad_norm).clamp(min=1.0)  # type: ignore[attr-defined]
-        self.adam.param_groups[0]["lr"] = options.learning_rate * self.share(done)
+        self.adam.param_groups[0]["lr"] = options.learning_rate * share
         self.adam.step()
         return value
 

@@ -19,15 +19,15 @@ LONGEST_STRETCH = 1000  # steps between two lines of metrics, and two chances of
 Kind = TypeVar("Kind", bound=OffPolicy)
 
 
-def epsilon(options: Exploring, done: int) -> float:
-    """The chance of a random action. It falls in a line from 1."""
-    return max(options.epsilon, 1 - (1 - options.epsilon) * done / (options.explore * options.steps))
+def epsilon(options: Exploring, elapsed: float) -> float:
+    """The chance of a random action once this share of the run has passed. It falls in a line from 1."""
+    return max(options.epsilon, 1 - (1 - options.epsilon) * elapsed / options.explore)
 
 
 class OffPolicyAgent(Agent[Kind]):
     def __init__(self, options: Kind) -> None:
         super().__init__(options)
-        self.replay = Replay(self.spaces, min(options.replay_size, 2 * options.steps))
+        self.replay = Replay(self.spaces, options.replay_size)
 
     @abstractmethod
     def explore(self, observations: Tensor) -> Any:

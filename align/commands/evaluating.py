@@ -1,0 +1,44 @@
+"""`align eval`."""
+
+from pathlib import Path
+from typing import Any
+
+from align.commands.output import check_file
+from align.errors import UserError
+from align.files import replacing, to_json
+from align.options import EvalOptions, resolve
+from align.records import Metrics
+from align.terminal import say
+
+
+def evaluate(**given: Any) -> Metrics:
+    """The figures of an agent, a reward model or a policy, whichever `model` is. See `align.options.EvalOptions`."""
+    options = resolve(EvalOptions, given)
+    for flag, path in {"--to": options.to, "--picture": options.picture, "--gif": options.gif}.items():
+        if path is not None:
+            check_file(flag, path, options.overwrite)
+    if any(Path(options.model, inside, "agent.json").is_file() for inside in (".", "model")):
+        results = _agent(options)
+    elif options.gif or options.picture:
+        raise UserError(f"--gif and --picture are for agents, and {options.model} is not an agent's finished run.")
+    else:
+        from align.commands.judging import judge_language_model
+
+        results = judge_language_model(options)
+    if options.to is not None:
+        with replacing(options.to) as draft:
+            draft.write_text(to_json(results, indent=2), encoding="utf-8")
+    return results
+
+
+def _agent(options: EvalOptions) -> Metrics:
+    from align.agents import load_agent
+    from align.agents.parts.pictures import save_episode, save_values
+
+    env = {"env": options.env} if options.env else {}
+    agent = load_agent(options.model, seed=options.seed, eval_episodes=options.episodes, **env)
+    for path, save in ((options.picture, save_values), (options.gif, save_episode)):
+        if path is not None:
+            save(agent, path)
+            say(f"Wrote {path}")
+    return agent.evaluate()

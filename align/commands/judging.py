@@ -1,0 +1,93 @@
+"""`align eval` on a language model. Its run supplies the defaults, but never a function or trust in remote code."""
+
+from pathlib import Path
+
+from align import data, lm
+from align.data.layouts import Need
+from align.data.sources import HELD_OUT
+from align.errors import UserError
+from align.evaluation import Contest, judge_reward_model
+from align.functions import names_a_function, refuse_unused
+from align.hardware import Hardware
+from align.options import EvalOptions, resolve
+from align.options.shared import LanguageTraining, Reading
+from align.pretrained import Pretrained
+from align.records import Example, Metrics
+from align.rewards import ModelReward, load_reward
+from align.run_files import read_summary
+from align.runs.fingerprints import fingerprints
+from align.terminal import say
+
+EXAMPLES, REPLIES = 1000, 256  # without --eval-size
+FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature")
+
+
+def judge_language_model(options: EvalOptions) -> Metrics:
+    pretrained = Pretrained.find(options.model, options.trust_remote_code)
+    folders = (Path(options.model), Path(options.model).parent)
+    summary = next(
+        (read_summary(run) for run in folders if (run / "summary.json").is_file() and (run / "model").exists()), {}
+    )
+    run = summary.get("options", {})
+    unset = {name: run[name] for name in FROM_THE_RUN if name in run and name not in options.model_fields_set}
+    options = resolve(EvalOptions, {name: getattr(options, name) for name in options.model_fields_set} | unset)
+    results = (_reward_model if pretrained.is_classifier else _policy)(pretrained, options, summary)
+    del results["samples"]
+    return results
+
+
+def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.Ledger) -> tuple[list[Example], bool]:
+    """The examples, and whether they are a run's held-out ones, of which some picked its best step."""
+    run = summary.get("options", {})
+    if options.data is not None:
+        name = "the content of --data"
+        local = Path(options.data).exists() if isinstance(options.data, str) else True
+        same = fingerprints(options, Path(options.model)).get(name) == summary.get("inputs", {}).get(name)
+        if not (same and (local or options.data == run["data"])):
+            return data.read(options.data, options, need, ledger, HELD_OUT).examples, False
+        say("--data is what this run trained on, so only the part that it held out is used.")
+    names = [*Reading.model_fields, "eval_data", "eval_fraction"]
+    settings = {name: run[name] for name in names if name in run} | ({"data": options.data} if options.data else {})
+    sources = [str(source).lower() for name in ("data", "eval_data") if isinstance(source := settings.get(name), str)]
+    if not settings or any(source == "none" or source.endswith("in python>") for source in sources):
+        raise UserError(f"{options.model} does not say where held-out data is. Name some with --data.")
+    return data.split(LanguageTraining(out=Path(), **settings), need, ledger)[1], True
+
+
+def _reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
+    ledger, reward = (
+        data.Ledger(options.skip_bad_rows),
+        ModelReward(pretrained, options.reward_label, Hardware.of(options)),
+    )
+    examples, held_out = _examples(options, summary, "preferences", ledger)
+    comparisons = data.comparisons(examples, reward.renderer, options.max_length, ledger)
+    data.require(comparisons, options.data or options.model, ledger)
+    comparisons = (data.divide(comparisons)[1] if held_out else comparisons)[: options.eval_size or EXAMPLES]
+    return judge_reward_model(reward.of_groups, comparisons)
+
+
+def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
+    run = summary.get("options", {})
+    if (start := options.reference or run.get("model")) is None:
+        raise UserError(f"{options.model} is not a run folder, so name the model to compare it with: --reference.")
+    if options.reward is None:
+        named = run.get("reward")
+        if named is None or names_a_function(named) or named.endswith("in Python>"):
+            raise UserError(
+                "Name the judge with --reward." + (f" The run's was {named}, and is not run unasked." if named else "")
+            )
+        options = options.model_copy(update={"reward": named, "reward_label": run["reward_label"]})
+    reference, hardware = Pretrained.find(start, options.trust_remote_code), Hardware.of(options)
+    renderer, ledger = data.Renderer(pretrained, options), data.Ledger(options.skip_bad_rows)
+    if not renderer.same_tokens(data.Renderer(reference)):
+        raise UserError(f"{start} has another tokenizer than {options.model}, so the two cannot be compared by token.")
+    examples, held_out = _examples(options, summary, "prompts", ledger)
+    prompts = data.prompts(data.distinct(examples, ledger), renderer, options, ledger, data.LONGEST_PROMPT)
+    data.require(prompts, options.data or options.model, ledger)
+    prompts, reward = data.divide(prompts)[1] if held_out else prompts, load_reward(options)
+    refuse_unused(options.settings, reward.functions)
+    reward.check(prompt.example for prompt in prompts)
+    policy, before = lm.load_policy(pretrained, hardware), lm.load_policy(reference, hardware)
+    policy.temperature = before.temperature = options.temperature
+    size, key = options.eval_size or REPLIES, (options.seed, "evaluation", 0)
+    return Contest(before, renderer, {"reward": reward}, prompts, size, options.max_new_tokens, key).compare(policy)

@@ -1,0 +1,55 @@
+"""What the page's charts show, as plain data for its script."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from align.records import Metrics
+from align.report.run import Run
+
+POINTS = 400  # a longer curve is averaged down to this many
+
+TITLES = {
+    "return": "Return",
+    "reward": "Reward",
+    "kl": "KL from the starting model, nats a reply",
+    "accuracy": "Accuracy",
+    "eval_judge": "Second judge, held out",
+    "loss": "Loss",
+    "entropy": "Entropy, nats a token",
+    "length": "Length",
+    "cut_off": "Share of replies cut off",
+    "explained_variance": "Variance that the critic explains",
+}
+
+
+def charts(runs: Sequence[Run], names: Sequence[str]) -> list[Metrics]:
+    """Each has a title, what its x axis is, and series. A held-out series is drawn as points."""
+
+    def series(index: int, label: str, x: Sequence[float], y: Sequence[float], style: str = "line") -> Metrics:
+        name = " ".join([names[index]] * (len(runs) > 1) + [label] * (len(runs) == 1 or style != "line"))
+        return {"run": index, "name": name, "x": _thinned(x), "y": _thinned(y), "style": style}
+
+    found: list[Metrics] = []
+    for metric, title in TITLES.items():
+        lines = [
+            series(index, label, *run.curves[name], style)
+            for index, run in enumerate(runs)
+            for name, label, style in ((metric, "training", "line"), (f"eval_{metric}", "held out", "points"))
+            if name in run.curves
+        ]
+        found.append({"title": title, "x": "step", "series": lines})
+    policies = [(index, run) for index, run in enumerate(runs) if run.values("kl")]
+    bought = [series(index, "steps", run.values("kl"), run.values("reward"), "cloud") for index, run in policies]
+    found.insert(3, {"title": "Reward against KL", "x": "KL, nats a reply", "series": bought})
+    calibrated = [
+        series(index, "held out", [row["confidence"] for row in table], [row["accuracy"] for row in table], "points")
+        for index, run in enumerate(runs)
+        if (table := run.results.get("calibration"))
+    ]
+    found.append({"title": "Accuracy against confidence", "x": "confidence", "series": calibrated, "diagonal": True})
+    return [chart for chart in found if chart["series"]]
+
+
+def _thinned(values: Sequence[float]) -> list[float]:
+    size = -(-len(values) // POINTS)
+    return [round(fmean(values[start : start + size]), 6) for start in range(0, len(values), size)]

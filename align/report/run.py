@@ -1,0 +1,44 @@
+"""A run, as its folder tells it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from align.records import Metrics
+from align.run_files import read_log, read_summary
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    summary: Metrics
+    curves: dict[str, tuple[list[int], list[float]]]  # by metric, its steps and its values
+
+    @classmethod
+    def read(cls, folder: Path, summary: Metrics | None = None) -> "Run":
+        summary = summary or read_summary(folder)
+        if summary["options"]["command"] == "quickstart":  # its last stage is the run to show
+            stage = cls.read(folder / "ppo")
+            return cls(stage.folder, stage.summary | {"eval": summary["eval"] or stage.results}, stage.curves)
+        curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        for line in read_log(folder / "metrics.jsonl"):
+            for name, value in line.items():
+                if isinstance(value, int | float):
+                    curves[name][0].append(line["step"])
+                    curves[name][1].append(value)
+        return cls(folder, summary, dict(curves))
+
+    @property
+    def options(self) -> Metrics:
+        return self.summary["options"]
+
+    @property
+    def results(self) -> Metrics:
+        return self.summary["eval"]
+
+    @property
+    def finished(self) -> bool:
+        return self.summary["status"] == "finished"
+
+    def values(self, name: str) -> list[float]:
+        return self.curves.get(name, ([], []))[1]

@@ -1,0 +1,73 @@
+"""A run's checkpoints: the whole state at the last one, and the weights at the best step."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from align.errors import UserError, first_line
+from align.files import remove, replacing
+
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    """What the loop itself must remember."""
+
+    seconds: float = 0.0  # in steps
+    overhead: float = 0.0  # seconds of saving and reporting
+    best_step: int | None = None
+    best_score: float = float("-inf")
+    stopped: str | None = None  # why the run ended before its last step
+    logs: dict[str, int] = field(default_factory=dict)  # each log's size
+
+
+class Checkpoints:
+    """Each file stays whole until its successor is, and the best weights until no checkpoint refers to them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._saved_best: int | None = None
+
+    def save(self, learner: dict[str, Any], progress: Progress) -> None:
+        self._write("last.pt", {"format": FORMAT, "learner": learner, "progress": asdict(progress)})
+        self._saved_best = progress.best_step
+        self._prune(progress.best_step)
+
+    def load(self) -> tuple[dict[str, Any] | None, Progress]:
+        if not (self.folder / "last.pt").exists():
+            return None, Progress()
+        saved = self._read("last.pt")
+        progress = Progress(**saved["progress"])
+        self._saved_best = progress.best_step
+        return saved["learner"], progress
+
+    def save_best(self, weights: dict[str, torch.Tensor], step: int) -> None:
+        self._write(f"best-{step}.pt", weights)
+        self._prune(step)
+
+    def load_best(self, step: int) -> dict[str, torch.Tensor]:
+        return self._read(f"best-{step}.pt")
+
+    def _prune(self, best: int | None) -> None:
+        for file in [*self.folder.glob("best-*.pt"), *self.folder.glob(".*.partial")]:
+            if file.stem not in (f"best-{best}", f"best-{self._saved_best}"):
+                remove(file)
+
+    def _write(self, name: str, state: Any) -> None:
+        with replacing(self.folder / name) as draft:
+            self.folder.mkdir(exist_ok=True)
+            try:
+                torch.save(state, draft)
+            except RuntimeError as error:  # torch's word for a failed write
+                raise UserError(f"{self.folder / name} cannot be written. Is the disk full?") from error
+
+    def _read(self, name: str) -> Any:
+        try:
+            return torch.load(self.folder / name, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise UserError(
+                f"{self.folder / name} is damaged ({first_line(error)}). --restart begins afresh."
+            ) from error

@@ -1,0 +1,30 @@
+"""Whether the run in a folder is the one that is being asked for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from align.files import to_json
+from align.options.recipes import flag
+from align.records import Metrics
+
+# These do not bear on the result.
+MAY_CHANGE = ("out", "device", "micro_tokens", "checkpoint_minutes", "track", "trust_remote_code")
+
+
+def extends(summary: Metrics, recipe: Mapping[str, Any]) -> bool:
+    """A larger --steps."""
+    steps, planned = recipe.get("steps"), summary.get("planned_steps")
+    return bool(steps and planned and steps != summary["options"].get("steps") and steps > planned)
+
+
+def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str, str]) -> list[str]:
+    """`inputs` are the digests known so far. Those of hub models and datasets come only once they are loaded."""
+    stored, now = summary["options"], json.loads(to_json(recipe))
+    if stored["command"] != now["command"]:
+        return [f"it is one of align {stored['command']}"]
+    free = (*MAY_CHANGE, *["steps"] * extends(summary, recipe))
+    changed = [name for name in now if name not in free and stored.get(name, now[name]) != now[name]]
+    return [f"{flag(name)} was {stored[name]}, and is now {now[name]}" for name in changed] or [
+        f"{name} has changed" for name, digest in inputs.items() if summary["inputs"].get(name, digest) != digest
+    ]

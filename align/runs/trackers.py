@@ -1,0 +1,54 @@
+"""TensorBoard, Weights & Biases and MLflow, through Accelerate's trackers."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from align.errors import UserError, first_line
+from align.options import as_recipe
+from align.options.shared import Learning
+from align.records import Metrics
+
+PROJECT = "align"
+
+
+def check_installed(options: Learning) -> None:
+    """Accelerate would drop a missing one without a word."""
+    for name in options.track:
+        if find_spec(name) is None or not find_spec(name).origin:  # type: ignore[union-attr]
+            raise UserError(f"--track {name} needs its package: pip install {name}")
+
+
+@contextmanager
+def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
+    """Yields the function that sends a step's numbers to every tracker."""
+    trackers = []
+    with ExitStack() as started:
+        for name in dict.fromkeys(options.track):
+            import accelerate.tracking
+
+            accelerate.PartialState()  # its trackers ask this which process they are in
+            if name == "mlflow":
+                os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # it would report its use to its makers
+            arguments: dict[str, tuple[str, Metrics]] = {
+                "tensorboard": ("tensorboard", {"logging_dir": options.out}),
+                "wandb": (PROJECT, {"name": options.out.name, "dir": options.out}),
+                "mlflow": (PROJECT, {"run_name": options.out.name}),
+            }
+            first, keywords = arguments[name]
+            try:
+                tracker = accelerate.tracking.LOGGER_TYPE_TO_CLASS[name](first, **keywords)
+                tracker.start()
+                started.callback(tracker.finish)
+                recipe = as_recipe(options).items()
+                tracker.store_init_configuration({k: v if isinstance(v, int | float) else str(v) for k, v in recipe})
+            except Exception as error:
+                raise UserError(f"--track {name} did not start: {first_line(error)}") from error
+            trackers.append(tracker)
+
+        def log(step: int, metrics: Metrics) -> None:
+            for each in trackers:
+                each.log({name: value for name, value in metrics.items() if isinstance(value, int | float)}, step=step)
+
+        yield log
