@@ -135,10 +135,15 @@ def as_recipe(options: Options) -> dict[str, Any]:
             return {name: "<secret>" if _SECRET_NAME.search(str(name)) else plain(item) for name, item in value.items()}
         if isinstance(value, str):
             return _SECRET_TEXT.sub("<secret>", value)
-        if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
+        if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if value is None or isinstance(value, str | int | float):
             return value
         return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"
 
-    return {"command": options.command} | {name: plain(value) for name, value in options if name != "restart"}
+    def field(name: str, value: Any) -> Any:
+        names = value if isinstance(value, list) else [value]
+        rows = name in ("data", "eval_data") and value is not None and not all(isinstance(n, str) for n in names)
+        return "<rows in Python>" if rows else plain(value)
+
+    return {"command": options.command} | {name: field(name, value) for name, value in options if name != "restart"}

@@ -11,7 +11,7 @@ POINTS = 400  # a longer curve is averaged down to this many
 TITLES = {
     "return": "Return",
     "reward": "Reward",
-    "kl": "KL from the starting model, nats a reply",
+    "kl": "KL, nats a reply",
     "accuracy": "Accuracy",
     "eval_judge": "Second judge, held out",
     "loss": "Loss",

@@ -57,7 +57,7 @@ def _policy(results: Metrics) -> list[Figure]:
                 _interval(results[prefix + "win_rate_interval"]),
             ),
             (
-                "at equal length",
+                f"{prefix}at equal length".replace("_", "'s, "),
                 f"{results[prefix + 'length_controlled_win_rate']:.0%}",
                 "that win rate, with length taken out",
             ),

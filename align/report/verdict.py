@@ -16,11 +16,12 @@ Finding = tuple[str, str]  # a code, and the words
 
 
 def verdict(run: Run) -> list[Metrics]:
-    """Alarms first. A run that gains by a fault is not said to be learning."""
+    """A run that gains by a fault is not said to be learning, and one that has blown up gets only that advice."""
     kind = run.options["command"]
     alarms = list({"ppo": _policy_alarms, "reward": _reward_model_alarms}.get(kind, lambda _: ())(run))
     trend = {"ppo": _policy_trend, "reward": _reward_model_trend}.get(kind, _agent_trend)(run)
-    findings = alarms if alarms and trend[0] != "not learning" else [trend, *alarms]
+    explained = any(code in ("kl", "entropy") for code, _ in alarms)
+    findings = [*alarms, *[trend] * (not alarms or (trend[0] == "not learning" and not explained))]
     return [{"code": code, "alarm": code not in ("learning", "too early"), "text": text} for code, text in findings]
 
 

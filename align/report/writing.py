@@ -34,6 +34,7 @@ def write_page(runs: Sequence[Run], path: Path) -> None:
         page = _template().render(
             runs=[_described(run, name) for run, name in zip(runs, names, strict=True)],
             charts=charts(runs, names),
+            figures=_side_by_side([{name: value for name, value, _ in figures(run.results)} for run in runs]),
             options=_options(runs),
             plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
         )
@@ -61,8 +62,11 @@ def _described(run: Run, name: str) -> Metrics:
     return facts | {"verdict": verdict(run), "figures": figures(run.results)} | replies(run)
 
 
+def _side_by_side(columns: Sequence[Metrics]) -> dict[str, list[object]]:
+    return {name: [column.get(name, "") for column in columns] for each in columns for name in each}
+
+
 def _options(runs: Sequence[Run]) -> dict[str, list[object]]:
     """All of one run's, or those in which several differ."""
-    names = dict.fromkeys(name for run in runs for name in run.options if name != "out")
-    table = {name: [run.options.get(name, "") for run in runs] for name in names}
-    return {name: row for name, row in table.items() if len(runs) == 1 or row.count(row[0]) < len(row)}
+    table = _side_by_side([run.options for run in runs]).items()
+    return {name: row for name, row in table if name != "out" and (len(runs) == 1 or row.count(row[0]) < len(row))}

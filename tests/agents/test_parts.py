@@ -163,7 +163,7 @@ def test_dqn_trains_on_a_real_atari_game():
 
 
 def test_gridworld_is_drawn_and_an_episode_saved():
-    align.train_agent("q-learning", env="gridworld", steps=4000, out="run")
+    align.train_agent("q-learning", env="gridworld", env_options={"walls": [[1, 1]]}, steps=4000, out="run")
     assert align.evaluate(model="run", gif="walk.gif", picture="values.png")["return"] == -6
     with Image.open("walk.gif") as walk, Image.open("values.png") as values:
         assert walk.n_frames == 7

@@ -80,7 +80,7 @@ def test_runs_are_overlaid(opened):
     page = opened(Path("report.html"))
     assert page.locator("h1").all_text_contents() == ["a", "b & c"]
     assert page.locator(".chart").first.locator(".js-line").count() >= 2
-    assert page.locator("table tr").all_inner_texts()[1].split() == ["seed", "0", "1"]
+    assert page.locator("details tr").all_inner_texts()[1].split() == ["seed", "0", "1"]
 
 
 def test_a_page_replaces_only_our_own_and_reads_a_run_that_is_being_written():
