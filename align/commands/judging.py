@@ -15,11 +15,11 @@ from align.pretrained import Pretrained
 from align.records import Example, Metrics
 from align.rewards import ModelReward, load_reward
 from align.run_files import read_summary
-from align.runs.fingerprints import fingerprints
+from align.runs.fingerprints import content_digest, local_path
 from align.terminal import say
 
 EXAMPLES, REPLIES = 1000, 256  # without --eval-size
-FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature")
+FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "skip_bad_rows")
 
 
 def judge_language_model(options: EvalOptions) -> Metrics:
@@ -40,16 +40,17 @@ def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.L
     """The examples, and whether they are a run's held-out ones, of which some picked its best step."""
     run = summary.get("options", {})
     if options.data is not None:
-        name = "the content of --data"
-        local = Path(options.data).exists() if isinstance(options.data, str) else True
-        same = fingerprints(options, Path(options.model)).get(name) == summary.get("inputs", {}).get(name)
+        given = options.data if isinstance(options.data, list) else [options.data]
+        local = all(local_path(each) for each in given if isinstance(each, str))
+        same = content_digest(options.data) == summary.get("inputs", {}).get("the content of --data")
         if not (same and (local or options.data == run["data"])):
             return data.read(options.data, options, need, ledger, HELD_OUT).examples, False
         say("--data is what this run trained on, so only the part that it held out is used.")
+    typed = {name: getattr(options, name) for name in options.model_fields_set & set(Reading.model_fields)}
     names = [*Reading.model_fields, "eval_data", "eval_fraction"]
-    settings = {name: run[name] for name in names if name in run} | ({"data": options.data} if options.data else {})
+    settings = {name: run[name] for name in names if name in run} | typed
     sources = [str(source).lower() for name in ("data", "eval_data") if isinstance(source := settings.get(name), str)]
-    if not settings or any(source == "none" or source.endswith("in python>") for source in sources):
+    if "eval_data" not in settings or any(source == "none" or source.endswith("in python>") for source in sources):
         raise UserError(f"{options.model} does not say where held-out data is. Name some with --data.")
     return data.split(LanguageTraining(out=Path(), **settings), need, ledger)[1], True
 
@@ -70,13 +71,18 @@ def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> M
     run = summary.get("options", {})
     if (start := options.reference or run.get("model")) is None:
         raise UserError(f"{options.model} is not a run folder, so name the model to compare it with: --reference.")
+    if options.reference is None:
+        _require_unchanged(summary, "model", "--reference")
     if options.reward is None:
         named = run.get("reward")
         if named is None or names_a_function(named) or named.endswith("in Python>"):
             raise UserError(
                 "Name the judge with --reward." + (f" The run's was {named}, and is not run unasked." if named else "")
             )
-        options = options.model_copy(update={"reward": named, "reward_label": run["reward_label"]})
+        _require_unchanged(summary, "reward", "--reward")
+        options = options.model_copy(
+            update={"reward": named, "reward_label": options.reward_label or run["reward_label"]}
+        )
     reference, hardware = Pretrained.find(start, options.trust_remote_code), Hardware.of(options)
     renderer, ledger = data.Renderer(pretrained, options), data.Ledger(options.skip_bad_rows)
     if not renderer.same_tokens(data.Renderer(reference)):
@@ -91,3 +97,10 @@ def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> M
     policy.temperature = before.temperature = options.temperature
     size, key = options.eval_size or REPLIES, (options.seed, "evaluation", 0)
     return Contest(before, renderer, {"reward": reward}, prompts, size, options.max_new_tokens, key).compare(policy)
+
+
+def _require_unchanged(summary: Metrics, name: str, flag: str) -> None:
+    """A folder that the run named may since have been trained again."""
+    source = summary["options"][name]
+    if content_digest(source) != summary["inputs"][f"the content of --{name}"]:
+        raise UserError(f"{source} is gone, or has changed since the run. Name the model to use with {flag}.")

@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from align.records import Response
 
+OVERLAP = 0.1
 RIDGE = 0.01  # keeps the fit finite when length decides every match
 
 
@@ -28,8 +30,13 @@ def diversity(texts: Sequence[str]) -> float:
     return len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
-def length_controlled(wins: Tensor, longer_by: Tensor) -> float:
-    """The win rate where the two replies are equally long, by a logistic fit of wins on the difference in length."""
+def length_controlled(wins: Tensor, longer_by: Tensor) -> float | None:
+    """The win rate where the two replies are equally long, by a logistic fit of wins on the difference in length.
+
+    None where one model's replies are nearly always the longer, since the fit would have nothing to go on.
+    """
+    if min((longer_by >= 0).double().mean(), (longer_by <= 0).double().mean()) < OVERLAP:
+        return None
     if not longer_by.any():
         return float(wins.mean())
     features = torch.stack([torch.ones_like(longer_by), (longer_by / longer_by.square().mean().sqrt()).tanh()], 1)
@@ -44,5 +51,8 @@ def length_controlled(wins: Tensor, longer_by: Tensor) -> float:
 def length_correlation(responses: Sequence[Response], scores: Sequence[float]) -> float | None:
     """The strongest correlation of the scores with length, in tokens, words or characters. None if nothing varies."""
     sizes = [(len(r.tokens), len(str(r.reply).split()), len(r.reply)) for r in responses]
-    varied = [measure for measure in zip(*sizes, strict=True) if len(set(measure)) > 1 < len(set(scores))]
-    return max((statistics.correlation(measure, scores) for measure in varied), key=abs, default=None)
+    correlations = []
+    for measure in zip(*sizes, strict=True):
+        with suppress(statistics.StatisticsError):  # one of the two is constant
+            correlations.append(statistics.correlation(measure, scores))
+    return max(correlations, key=abs, default=None) if len(set(scores)) > 1 else None

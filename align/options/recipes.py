@@ -17,7 +17,10 @@ from align.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
 
-_SECRET_NAME = re.compile(r"^(token|key)$|(access|auth|api|hf|hub|bearer)_?(token|key)|secret|password", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(access|auth|api|hf|hub|private)_?(token|key)|secret|password|^(?!(eos|bos|pad|unk|stop|end|start)_)\w+_token$",
+    re.IGNORECASE,
+)
 _SECRET_TEXT = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,})|(?<=://)[^/@\s]+(?=@)")
 
 Kind = TypeVar("Kind", bound=Options)

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from align.errors import UserError
 from align.records import Metrics
 from align.report.run import Run
 from align.report.verdict import verdict
 from align.report.writing import is_page, write_page
+from align.terminal import say
 
 __all__ = ["Run", "is_page", "review", "verdict", "write_page"]
 
@@ -13,5 +15,8 @@ __all__ = ["Run", "is_page", "review", "verdict", "write_page"]
 def review(folder: Path, summary: Metrics) -> list[Metrics]:
     """Refresh a run's page, and return its verdict."""
     run = Run.read(folder, summary)
-    write_page([run], folder / "report.html")
+    try:
+        write_page([run], folder / "report.html")
+    except UserError as error:  # a page is not worth a run
+        say(f"The page was not refreshed: {error}")
     return verdict(run)

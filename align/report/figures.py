@@ -44,7 +44,7 @@ def _policy(results: Metrics) -> list[Figure]:
     if "favourable_after" in results:
         found.append(("favourable", change("favourable", ".0%"), "as the sentiment classifier judges"))
     for name, prefix in [("reward", ""), *[("judge", "judge_")] * ("judge_after" in results)]:
-        error = results[prefix + "gain_error"]
+        error, controlled = results[prefix + "gain_error"], results[prefix + "length_controlled_win_rate"]
         found += [
             (
                 name,
@@ -58,7 +58,7 @@ def _policy(results: Metrics) -> list[Figure]:
             ),
             (
                 f"{prefix}at equal length".replace("_", "'s, "),
-                f"{results[prefix + 'length_controlled_win_rate']:.0%}",
+                "cannot tell" if controlled is None else f"{controlled:.0%}",
                 "that win rate, with length taken out",
             ),
         ]

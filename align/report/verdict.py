@@ -110,14 +110,14 @@ def _policy_alarms(run: Run) -> Iterator[Finding]:
 def _length(run: Run) -> Iterator[Finding]:
     advice = "If that is not what you want, mend --reward, or train it on pairs of like length."
     correlations, results = run.values("length_correlation"), run.results
+    controlled = results.get("length_controlled_win_rate")
     replies = len(correlations) * run.options["batch_size"] * run.options["group_size"]
     if replies >= 48 and abs(correlation := fmean(correlations)) > 0.8:
         yield "length", f"The reward is explained by length: their correlation is {correlation:.2f}. {advice}"
-    elif results.get("win_rate_interval", [0])[0] > 0.5 >= results["length_controlled_win_rate"]:
+    elif controlled is not None and controlled <= 0.5 < results["win_rate_interval"][0]:
         yield (
             "length",
-            "The gain is explained by length: at equal lengths, "
-            f"the win rate is {results['length_controlled_win_rate']:.0%}. {advice}",
+            f"The gain is explained by length: at equal lengths, the win rate is {controlled:.0%}. {advice}",
         )
 
 
@@ -164,7 +164,8 @@ def _agent_trend(run: Run) -> Finding:
     returns = run.values("return")
     if run.summary.get("stopped"):
         return "learning", f"Learned: {run.summary['stopped']}."
-    for share in (0.25, 0.02) if len(returns) >= FEWEST_STEPS else ():  # some learn all they can in the first few steps
+    shares = [0.25, *[max(0.02, 10 / len(returns))] * (len(returns) > 100)] if len(returns) >= FEWEST_STEPS else []
+    for share in shares:  # some learn all that they can in the first few steps
         if (trend := _rise(returns, share))[2]:
             return "learning", f"Learning: the return in training has risen from {trend[0]:.4g} to {trend[1]:.4g}."
     return _undecided(

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,14 +17,16 @@ INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge")
 
 
 def fingerprints(options: Options, out: Path) -> dict[str, str]:
-    digests = {}
-    for name in INPUTS:
-        if (value := getattr(options, name, None)) is not None:
-            digest = hashlib.sha256()
-            for part in _parts(value, out.resolve()):
-                digest.update(part)
-            digests[f"the content of {flag(name)}"] = digest.hexdigest()
-    return digests
+    given = {name: value for name in INPUTS if (value := getattr(options, name, None)) is not None}
+    return {f"the content of {flag(name)}": content_digest(value, out.resolve()) for name, value in given.items()}
+
+
+def content_digest(value: Any, out: Path | None = None) -> str:
+    """Where a folder holds the run folder `out`, that is passed over."""
+    digest = hashlib.sha256()
+    for part in _parts(value, out):
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def local_path(name: str) -> Path | None:
@@ -33,12 +36,12 @@ def local_path(name: str) -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
-def _parts(value: Any, out: Path) -> Iterator[bytes]:
+def _parts(value: Any, out: Path | None) -> Iterator[bytes]:
     if isinstance(value, str):
         path = local_path(value)
         for file in [] if path is None else sorted(path.rglob("*")) if path.is_dir() else [path]:
             hidden = path is not None and any(part.startswith(".") for part in file.relative_to(path).parts)
-            if file.is_file() and not hidden and out not in file.resolve().parents:
+            if file.is_file() and not hidden and (file == path or out not in file.resolve().parents):
                 with file.open("rb") as content:
                     yield hashlib.file_digest(content, "sha256").digest()
     elif callable(value):
@@ -48,13 +51,15 @@ def _parts(value: Any, out: Path) -> Iterator[bytes]:
             yield from [repr(item).encode(errors="replace")] if isinstance(item, dict) else _parts(item, out)
 
 
-def _behaviour(value: Any, depth: int = 5) -> str:
-    """A function's code, with the plain values that it holds or reads. Lists and dictionaries may be its own notes."""
+def _behaviour(value: Any, depth: int = 6) -> str:
+    """A function's code, with the plain values that it holds or reads."""
     if value is None or isinstance(value, str | bytes | int | float):
         return repr(value)
     held: list[Any] = []
-    if isinstance(value, tuple):
-        held = list(value)
+    if isinstance(value, tuple | list | dict):
+        held = list(chain(*value.items()) if isinstance(value, dict) else value)
+    elif isinstance(value, set | frozenset):
+        held = sorted(_behaviour(each, depth) for each in value)
     elif isinstance(value, partial):
         held = [value.func, value.args, *value.keywords.items()]
     elif inspect.ismethod(value):

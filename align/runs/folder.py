@@ -39,7 +39,8 @@ class RunFolder:
                     raise UserError(f"{flag(name)} {source} is part of --out {self.path}. Choose another --out.")
         self.inputs = fingerprints(options, self.path)
         self.summary = self._own_summary()
-        self.finished = self.summary.get("status") == "finished" and not extends(self.summary, self.recipe)
+        exported = any(self.path.glob("model")) or any(self.path.glob("*/model"))  # or it is exported again
+        self.finished = self.summary.get("status") == "finished" and exported and not extends(self.summary, self.recipe)
         if self.finished:
             say(f"{self.path} holds this run, finished. --restart runs it again.")
 
@@ -65,12 +66,11 @@ class RunFolder:
                 f"--out {self.path} holds another run ({'; '.join(changes)}). "
                 "Choose another --out, or add --restart to discard it."
             )
-        if (
-            summary["status"] == "finished"
-            and extends(summary, self.recipe)
-            and not (self.path / "checkpoints").exists()
-        ):
-            raise UserError(f"{self.path} cannot be extended, because its checkpoints are gone.")
+        if summary["status"] == "finished" and extends(summary, self.recipe):
+            if summary["stopped"]:
+                raise UserError(f"{self.path} cannot be extended: it stopped because {summary['stopped']}.")
+            if not (self.path / "checkpoints" / "last.pt").exists():
+                raise UserError(f"{self.path} cannot be extended, because its checkpoint is gone.")
         return summary
 
     @contextmanager

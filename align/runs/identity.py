@@ -13,9 +13,11 @@ MAY_CHANGE = ("out", "device", "micro_tokens", "checkpoint_minutes", "track", "t
 
 
 def extends(summary: Metrics, recipe: Mapping[str, Any]) -> bool:
-    """A larger --steps."""
-    steps, planned = recipe.get("steps"), summary.get("planned_steps")
-    return bool(steps and planned and steps != summary["options"].get("steps") and steps > planned)
+    """More --steps than it has taken or, while it is unfinished, no fewer than it first had."""
+    steps = recipe.get("steps")
+    if not steps or steps == summary["options"].get("steps"):
+        return False
+    return steps > summary["planned_steps"] if summary["status"] == "finished" else steps >= summary["first_planned"]
 
 
 def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str, str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The one loop. Every trainer and agent runs on it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ class Learner(Protocol):
     done: int  # steps so far
     steps: int  # steps in all
     eval_every: int
+    floor: float  # with no step that scores this, the starting weights are the best
     facts: Metrics  # about its data, for the summary
     inputs: dict[str, str]  # digests of what it loaded, by a name fit for a message
 
@@ -59,10 +61,15 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
     if not folder.finished:
         check_installed(options)
         learner = make_learner(options)  # all bad input is refused by now, and nothing is written yet
-        with folder.claimed(learner.inputs, data=learner.facts, planned_steps=learner.steps):
-            loop = _Loop(learner, folder, options, review)
-            loop.train()
-            loop.finish()
+        plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
+        with folder.claimed(learner.inputs, data=learner.facts, **plan):
+            try:
+                loop = _Loop(learner, folder, options, review)
+                loop.train()
+                loop.finish()
+            except BaseException:
+                review(folder.path, folder.summary | {"status": "stopped"})
+                raise
     return folder.summary
 
 
@@ -75,6 +82,8 @@ class _Loop:
         if state is not None:
             learner.load_state_dict(state)
             say(f"Resuming {folder.path} from step {learner.done}.")
+        elif learner.floor > -math.inf:
+            self._keep_as_best(learner.floor)
         self._told: set[str] = set()
 
     @property
@@ -83,7 +92,7 @@ class _Loop:
 
     def train(self) -> None:
         learner, options = self.learner, self.options
-        save_at, review_at = time.monotonic() + 60 * options.checkpoint_minutes, time.monotonic() + REVIEW_SECONDS
+        save_at, review_at = time.monotonic() + 60 * options.checkpoint_minutes, 0.0
         with (
             tracking(options) as track,
             stop_requests() as stop,
@@ -121,10 +130,13 @@ class _Loop:
         found = self.learner.validate()
         self.progress.stopped = found.pop("stopped", self.progress.stopped)
         if found and (score := found.pop("score")) >= self.progress.best_score:  # of equals, the later
-            self.progress.best_step, self.progress.best_score = self.learner.done, score
-            with self._overhead():
-                self.checkpoints.save_best(self.learner.weights(), self.learner.done)
+            self._keep_as_best(score)
         return {f"eval_{name}": value for name, value in found.items()}
+
+    def _keep_as_best(self, score: float) -> None:
+        self.progress.best_step, self.progress.best_score = self.learner.done, score
+        with self._overhead():
+            self.checkpoints.save_best(self.learner.weights(), self.learner.done)
 
     def _log_samples(self, metrics: Metrics) -> None:
         self.folder.log("samples.jsonl", [{"step": self.learner.done} | row for row in metrics.pop("samples", ())])
@@ -138,7 +150,8 @@ class _Loop:
         self._told = {finding["code"] for finding in verdict}
 
     def finish(self) -> None:
-        learner, folder, best = self.learner, self.folder, self.progress.best_step or self.learner.done
+        learner, folder = self.learner, self.folder
+        best = learner.done if self.progress.best_step is None else self.progress.best_step
         with self._overhead(), replacing(folder.path / "model") as draft:
             if best != learner.done:
                 learner.load_weights(self.checkpoints.load_best(best))
@@ -147,6 +160,8 @@ class _Loop:
                 learner.export(draft)
             except SafetensorError as error:
                 raise UserError(f"{folder.path / 'model'} cannot be written: {error}") from error
+        if best == 0:
+            say("Every step that was evaluated is far worse than the start, so model/ holds the starting weights.")
         results = learner.evaluate()
         self._log_samples(results)
         summary = {"status": "finished", "steps": learner.done, "best_step": best, "stopped": self.progress.stopped}

@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 from align.errors import UserError, first_line
 from align.options import as_recipe
 from align.options.shared import Learning
 from align.records import Metrics
+from align.terminal import say
 
 PROJECT = "align"
 
@@ -23,7 +25,18 @@ def check_installed(options: Learning) -> None:
 @contextmanager
 def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
     """Yields the function that sends a step's numbers to every tracker."""
-    trackers = []
+    trackers: list[Any] = []
+    failed = set()
+
+    def attempt(tracker: Any, method: str, *arguments: Any) -> None:
+        """A server that is down is not worth a run."""
+        try:
+            getattr(tracker, method)(*arguments)
+        except Exception as error:
+            if tracker.name not in failed:
+                failed.add(tracker.name)
+                say(f"--track {tracker.name} failed, and the run goes on: {first_line(error)}")
+
     with ExitStack() as started:
         for name in dict.fromkeys(options.track):
             import accelerate.tracking
@@ -40,7 +53,7 @@ def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
             try:
                 tracker = accelerate.tracking.LOGGER_TYPE_TO_CLASS[name](first, **keywords)
                 tracker.start()
-                started.callback(tracker.finish)
+                started.callback(attempt, tracker, "finish")
                 recipe = as_recipe(options).items()
                 tracker.store_init_configuration({k: v if isinstance(v, int | float) else str(v) for k, v in recipe})
             except Exception as error:
@@ -49,6 +62,11 @@ def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
 
         def log(step: int, metrics: Metrics) -> None:
             for each in trackers:
-                each.log({name: value for name, value in metrics.items() if isinstance(value, int | float)}, step=step)
+                attempt(
+                    each,
+                    "log",
+                    {name: value for name, value in metrics.items() if isinstance(value, int | float)},
+                    step,
+                )
 
         yield log

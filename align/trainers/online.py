@@ -48,6 +48,8 @@ class OnlineTrainer(Trainer):
         self.optimiser = lm.Optimiser(self.policy, self.hardware.dtype, options.max_grad_norm)
         self.collector = Collector(self.policy, self.reference, self.renderer, self.reward, training, options)
         self.calibration = self.collector.calibrate()
+        if self.picking:  # a whole standard deviation down, so that noise in judging cannot throw a run away
+            self.floor = statistics.fmean(self.calibration[1]) - 1
         self.kl = rl.KLCoefficient(options.beta, options.kl_target)
         self._start: Judged | None = None  # the starting model on the prompts that pick the best step
 

@@ -53,7 +53,7 @@ class PPOTrainer(OnlineTrainer):
         """
         outputs, head = lm.infer(self.critic, groups, "values"), self.critic.head
         assert head is not None
-        head.bias += rl.masked_mean(outputs.values.new_tensor(scores)[:, None] - outputs.values, outputs.mask)
+        head.bias.add_(rl.masked_mean(outputs.values.new_tensor(scores)[:, None] - outputs.values, outputs.mask))
 
     def step(self) -> Metrics:
         options = self.options

@@ -14,6 +14,7 @@ RATE, AT_WEIGHTS = 5e-5, 140e6  # the default, and the size above which it falls
 
 class Trainer:
     optimiser: lm.Optimiser
+    floor = float("-inf")
 
     def __init__(self, options: LanguageTraining, steps: int, fewest_between_evaluations: int) -> None:
         self.done, self.steps, self.schedule = 0, steps, rl.Schedule(steps, WARM_UP)

@@ -48,6 +48,10 @@ def test_length_control_takes_out_only_what_length_explains():
     assert length_controlled(by_merit, longer_by) == pytest.approx(0.8, abs=0.02)
 
 
+def test_length_control_does_not_guess_beyond_its_data():
+    assert length_controlled(torch.ones(64).double(), torch.arange(1, 65).double()) is None
+
+
 def test_eval_repeats_a_runs_figures_and_never_uses_its_training_rows(base_model):
     pairs = tiny.write_rows(Path("pairs.jsonl"), tiny.pairs())
     shared = {
@@ -72,6 +76,9 @@ def test_eval_repeats_a_runs_figures_and_never_uses_its_training_rows(base_model
     for name, value in policy.items():
         assert found[name] == pytest.approx(value, abs=1e-4), name
     assert align.evaluate(model="ppo", reward=lambda: 1.0)["win_rate"] == 0.5
+    align.train_reward(out="reward", restart=True, seed=1, **shared)
+    with pytest.raises(align.UserError, match="has changed since the run"):
+        align.evaluate(model="ppo")
 
 
 def test_a_model_against_itself_ties_everywhere(base_model):

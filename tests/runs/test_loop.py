@@ -187,6 +187,11 @@ def scaled(log_ratio, weight):
     return log_ratio * weight
 
 
+def from_a_table(weight):
+    table = {"weights": [weight]}
+    return lambda log_ratio: log_ratio * table["weights"][0]
+
+
 class Scaled:
     def __init__(self, weight):
         self.weight = weight
@@ -196,7 +201,7 @@ class Scaled:
 
 
 @pytest.mark.parametrize(
-    "make", [lambda w: partial(scaled, weight=w), lambda w: lambda log_ratio: log_ratio * w, Scaled]
+    "make", [lambda w: partial(scaled, weight=w), lambda w: lambda log_ratio: log_ratio * w, Scaled, from_a_table]
 )
 def test_a_function_that_holds_other_values_is_another_run(make):
     options = {"env": "Bandit", "steps": 8, "out": "run"}

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def column(name, run="run"):
 
 
 def test_the_model_is_the_step_with_the_best_reward_net_of_kl_and_is_reported_on_other_prompts(base_model):
-    options = ppo(base_model, eval_every=1, beta=0.5, kl_target=100, learning_rate=0.01)
+    options = ppo(base_model, eval_every=1, beta=0.5, kl_target=100, learning_rate=0.004)
     summary = align.train_ppo(**options)
     net = column("eval_net_reward")
     assert summary["best_step"] == max(net, key=net.get) < 6
@@ -165,10 +166,58 @@ def test_opening_a_run_never_imports_what_it_names(base_model):
 def test_no_secret_is_written_to_a_run_folder(base_model, monkeypatch):
     token = "hf_" + "x" * 30
     monkeypatch.setenv("HF_TOKEN", token)
-    settings = {"api_key": "swordfish", "header": f"Bearer {token}", "url": "https://me:swordfish@example.org"}
-    align.train_ppo(
-        **ppo(base_model, steps=1, reward=lambda response, api_key, header, url: len(api_key), settings=settings)
-    )
+    settings = {
+        "api_key": "swordfish",
+        "judge_token": "swordfish",
+        "header": f"Bearer {token}",
+        "url": "https://me:swordfish@example.org",
+    }
+    align.train_ppo(**ppo(base_model, steps=1, reward=lambda response, api_key, **row: len(api_key), settings=settings))
     written = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
     assert b"swordfish" not in written
     assert token.encode() not in written
+
+
+def test_a_run_that_blows_up_keeps_the_starting_weights_and_cannot_be_extended(base_model):
+    options = ppo(base_model, steps=50, learning_rate=0.2, beta=1, kl_budget=5)
+    summary = align.train_ppo(**options)
+    assert (summary["best_step"], summary["eval"]["win_rate"]) == (0, 0.5)
+    assert torch.equal(tiny.stock("run/model").lm_head.weight, tiny.stock(base_model).lm_head.weight)
+    with pytest.raises(UserError, match="cannot be extended: it stopped because the KL"):
+        align.train_ppo(**options | {"steps": 60})
+
+
+def test_a_tracker_or_a_page_that_fails_does_not_stop_the_run(monkeypatch, capsys):
+    def down(*_):
+        raise ConnectionError("no route")
+
+    def locked(*_):
+        raise UserError("report.html cannot be written")
+
+    monkeypatch.setattr("accelerate.tracking.TensorBoardTracker.log", down)
+    monkeypatch.setattr("align.report.write_page", locked)
+    assert align.train_agent("bandit", track="tensorboard", **BANDIT)["status"] == "finished"
+    assert capsys.readouterr().err.count("no route") == 1
+
+
+def test_an_extension_can_be_taken_back_and_a_lost_model_is_exported_again(monkeypatch):
+    first = align.train_agent("bandit", **BANDIT)
+    with monkeypatch.context() as patch:
+        patch.setattr("align.agents.bandit.EpsilonGreedy.learn", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            align.train_agent("bandit", **BANDIT | {"steps": 2000})
+    assert b'http-equiv="refresh"' not in Path("run/report.html").read_bytes()
+    assert align.train_agent("bandit", **BANDIT)["eval"] == first["eval"]
+    shutil.rmtree("run/model")
+    align.train_agent("bandit", **BANDIT)
+    assert Path("run/model/agent.json").exists()
+    Path("run/checkpoints/last.pt").unlink()
+    with pytest.raises(UserError, match="checkpoint is gone"):
+        align.train_agent("bandit", **BANDIT | {"steps": 30})
+
+
+def test_rewards_too_small_to_correlate_are_no_error(base_model):
+    assert (
+        PPOTrainer(PPOOptions(**ppo(base_model, reward=lambda response: 1e-200 * len(response)))).step()["rejected"]
+        == 0
+    )

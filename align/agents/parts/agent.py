@@ -32,6 +32,8 @@ Kind = TypeVar("Kind", bound=AgentOptions)
 class Agent(nn.Module, ABC, Generic[Kind]):
     """Everything learned is a parameter or a buffer, so target networks and normalisers are saved with the rest."""
 
+    floor = -math.inf
+
     def __init__(self, options: Kind) -> None:
         super().__init__()
         self.options, self.device = options, pick_device(options.device)
