@@ -1,6 +1,9 @@
 command: agent
 algorithm: ppo
 env: Pendulum-v1
-gamma: 0.95
-learning_rate: 0.004
+horizon: 64
+minibatches: 2
+gamma: 0.97
+lam: 0.9
+learning_rate: 0.003
 entropy_coef: 0.005
