@@ -46,7 +46,7 @@ def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
                 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # it would report its use to its makers
             arguments: dict[str, tuple[str, Metrics]] = {
                 "tensorboard": ("tensorboard", {"logging_dir": options.out}),
-                "wandb": (PROJECT, {"name": options.out.name, "dir": options.out}),
+                "wandb": (PROJECT, {"name": options.out.name}),
                 "mlflow": (PROJECT, {"run_name": options.out.name}),
             }
             first, keywords = arguments[name]
