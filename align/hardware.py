@@ -1,7 +1,5 @@
 """Where models run, in what precision, and how many tokens at a time."""
 
-import ctypes
-import platform
 from dataclasses import dataclass
 
 import psutil
@@ -9,6 +7,7 @@ import torch
 
 from align import processes
 from align.errors import UserError
+from align.glibc import glibc
 from align.options.shared import Engine
 
 
@@ -40,8 +39,8 @@ class Hardware:
 
 def release_freed_memory() -> None:
     """Hand back what glibc is keeping for reuse, before work that maps files and so cannot reuse it."""
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
 def pick_device(name: str) -> torch.device:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 RUN_FORMAT = 1  # of a run folder
@@ -71,6 +72,11 @@ class Response:
     example: Example
     reply: Text
     tokens: Sequence[str] = ()  # the pieces that were sampled, the stop token included
+
+
+def by_prompt(responses: Sequence[Response]) -> list[list[Response]]:
+    """The runs of responses to one and the same example."""
+    return [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
 
 
 def as_messages(text: Text, role: str) -> list[Message]:

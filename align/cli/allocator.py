@@ -1,8 +1,8 @@
 """Settings of the whole process, which only the command line may change."""
 
-import ctypes
 import gc
-import platform
+
+from align.glibc import glibc
 
 
 def keep_freed_memory() -> None:
@@ -10,9 +10,8 @@ def keep_freed_memory() -> None:
 
     Its lists of small blocks are turned off too. Those never merge, and so keep freed big ones from being reused.
     """
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+    if libc := glibc():
         m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
-        libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(m_mxfast, 0)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, -1)

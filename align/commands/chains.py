@@ -13,7 +13,7 @@ from align.options.chains import Stage, chain, command_of, find_recipe
 from align.options.recipes import read_recipe
 from align.options.shared import Training
 from align.records import Metrics
-from align.report.replies import held_out_replies
+from align.report.replies import replies
 from align.runs.fingerprints import fingerprints
 from align.runs.identity import MAY_CHANGE
 from align.terminal import say
@@ -94,8 +94,9 @@ def _conclude(stages: Sequence[Stage], folder: runs.RunFolder) -> None:
             name: done[last.name][name] for name in ("steps", "best_step")
         }
         summary["verdict"] = processes.on_main(report.review)(folder.path, folder.summary | summary)
+        sides = processes.on_main(lambda: replies(report.Run.read(last.output))["sides"])()
         summary["examples"] = [
             {"prompt": side["prompt"], "before": side["before"]["response"], "after": side["after"]["response"]}
-            for side in processes.on_main(held_out_replies)(last.output)[:EXAMPLES]
+            for side in sides[:EXAMPLES]
         ]
     folder.report(**summary)

@@ -1,10 +1,9 @@
 """The commands that turn rows into rows: sample, pairs and score. Each returns its rows, and writes them to --to."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
 from typing import Any
-
-import torch
 
 from align import data, lm
 from align.commands.output import check_output, write_rows
@@ -80,7 +79,7 @@ def _labelled(
         low, high = sorted(pair, key=scores.__getitem__)
         label = {"chosen_score": scores[high], "rejected_score": scores[low]}
         if judge.sole_scorer:  # its scores are log-odds, so they say how sure the label is
-            label["probability"] = float(torch.tensor(scores[high] - scores[low], dtype=torch.float64).sigmoid())
+            label["probability"] = 1 / (1 + math.exp(scores[low] - scores[high]))
         yield responses[high], responses[low], None if scores[high] == scores[low] else label
 
 

@@ -117,7 +117,7 @@ def record_base(folder: Path, base: Pretrained, merged: Path) -> None:
 
 
 @torch.no_grad()
-def merge(model: Model, masters: Mapping[str, Tensor], stock: Any) -> None:
+def merge(masters: Mapping[str, Tensor], stock: Any) -> None:
     """Into an fp32 copy of the starting model. In bf16, small updates would round away."""
     for name, master in masters.items():
         path = name.removeprefix("backbone.")

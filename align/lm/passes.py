@@ -29,9 +29,11 @@ class Update:
 
 @torch.no_grad()
 def infer(model: Model, groups: Sequence[Group], wanted: Wanted, width: int | None = None) -> Outputs:
+    width = width or longest_reply(groups)
+
     def passes() -> list[Outputs]:
         batches, idle = _own_batches(model, groups)
-        parts = [model(batch, wanted, width or longest_reply(groups)) for batch, _ in batches]
+        parts = [model(batch, wanted, width) for batch, _ in batches]
         for _ in range(idle):
             model(IDLE, wanted)
         return parts

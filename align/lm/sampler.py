@@ -101,10 +101,8 @@ def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Stop) -
 
 def _sample(model: Model, prompts: list[Ids], uniforms: Tensor, stop: Stop) -> tuple[list[Reply], Tensor]:
     replies: dict[int, Reply] = {}
-    logp, (budget, _) = (
-        torch.zeros_like(uniforms),
-        cache_size(model.config, model.micro_tokens, model.trunk.dtype.itemsize),
-    )
+    logp = torch.zeros_like(uniforms)
+    budget, _ = cache_size(model.config, model.micro_tokens, model.trunk.dtype.itemsize)
     for wave in _waves([len(prompt) + uniforms.shape[1] for prompt in prompts], budget):
         draws = _Draws(uniforms[wave], stop, greedy=model.temperature == 0)
         (_padded if model.windows is None else _packed)(model, [prompts[row] for row in wave], draws)

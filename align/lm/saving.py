@@ -32,7 +32,7 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) ->
         scorer = type(stock).__name__.endswith("ForSequenceClassification")
         kind = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
         stock, _ = load_stock(kind, model.trunk.pretrained, torch.float32, **(ONE_OUTPUT if scorer else {}))
-        merge(model, masters, stock)
+        merge(masters, stock)
         weights = stock.state_dict()
     config = copy.deepcopy(stock.config)
     if pad_token_id is not None:

@@ -87,7 +87,7 @@ def chain(path: Path, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> tu
     written, given = _stages(path, recipe["stages"]), dict(given)
     out, restart = given.pop("out", recipe.get("out", Path("runs", path.stem))), given.pop("restart", False)
     fields = {name: _fields(options) for name, options in written.items()}
-    known = {each for name in fields for field in fields[name] for each in (field, f"{name}.{field}")} - {"to"}
+    known = {each for name in fields for field in fields[name] for each in (field, f"{name}.{field}")}
     for place, names in ((f"{path}: ", shared), ("", given)):
         for name in names:
             if name not in known:
@@ -108,9 +108,8 @@ def chain(path: Path, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             stages[name] = _stage(name, options, whole.out, path.resolve().parent, stages)
         except UserError as error:
             raise UserError(f"{path}, stage {name}: {error}") from None
-    return whole.model_copy(update={"stages": {name: stage.kept() for name, stage in stages.items()}}), [
-        *stages.values()
-    ]
+    kept = {name: stage.kept() for name, stage in stages.items()}
+    return whole.model_copy(update={"stages": kept}), list(stages.values())
 
 
 def _stages(path: Path, stages: Any) -> dict[str, dict[str, Any]]:

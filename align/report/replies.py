@@ -1,7 +1,6 @@
 """The replies that the page shows."""
 
 from collections import deque
-from pathlib import Path
 
 from align.records import Metrics
 from align.report.run import Run
@@ -11,16 +10,9 @@ SHOWN = 8  # prompts side by side
 COLOURED = 4  # of the latest replies
 
 
-def held_out_replies(folder: Path) -> list[Metrics]:
+def replies(run: Run) -> Metrics:
     """The first held-out prompts, which come in the order of their hashes, so nothing is picked for how it reads."""
     sides: dict[str, Metrics] = {}
-    for row in read_log(folder / "samples.jsonl"):
-        if "held_out" in row and (len(sides) < SHOWN or row["prompt"] in sides):
-            sides.setdefault(row["prompt"], {"prompt": row["prompt"]}).setdefault(row["held_out"], row)
-    return [side for side in sides.values() if len(side) == 3]
-
-
-def replies(run: Run) -> Metrics:
     latest: deque[Metrics] = deque(maxlen=COLOURED)
     mistakes = []
     for row in read_log(run.folder / "samples.jsonl"):
@@ -28,10 +20,16 @@ def replies(run: Run) -> Metrics:
             mistakes.append(row)
         elif "held_out" not in row:
             latest.append(row)
+        elif len(sides) < SHOWN or row["prompt"] in sides:
+            sides.setdefault(row["prompt"], {"prompt": row["prompt"]}).setdefault(row["held_out"], row)
     scales = {
         name: max((abs(x or 0) for row in latest for x in row[name]), default=0) or 1 for name in ("kl", "advantages")
     }
     for row in latest:
         for name, scale in scales.items():
             row[name] = [(token, x or 0, (x or 0) / scale) for token, x in zip(row["tokens"], row[name], strict=True)]
-    return {"sides": held_out_replies(run.folder), "coloured": list(latest), "mistakes": mistakes}
+    return {
+        "sides": [side for side in sides.values() if len(side) == 3],
+        "coloured": list(latest),
+        "mistakes": mistakes,
+    }

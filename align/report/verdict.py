@@ -18,10 +18,12 @@ Finding = tuple[str, str]  # a code, and the words
 def verdict(run: Run) -> list[Metrics]:
     """A run that gains by a fault is not said to be learning, and one that has blown up gets only that advice."""
     kind = run.options["command"]
-    kinds = {"reward": (_pair_alarms, _pair_trend), "dpo": (_pair_alarms, _pair_trend)}
-    find_alarms, find_trend = (kinds | {"sft": (_none, _imitation_trend), "agent": (_none, _agent_trend)}).get(
-        kind, (_policy_alarms, _policy_trend)
-    )
+    find_alarms, find_trend = {
+        "reward": (_pair_alarms, _pair_trend),
+        "dpo": (_pair_alarms, _pair_trend),
+        "sft": (_none, _imitation_trend),
+        "agent": (_none, _agent_trend),
+    }.get(kind, (_policy_alarms, _policy_trend))
     alarms, trend = list(find_alarms(run)), find_trend(run)
     explained = any(code in ("kl", "entropy") for code, _ in alarms)
     findings = [*alarms, *[trend] * (not alarms or (trend[0] == "not learning" and not explained))]

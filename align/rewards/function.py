@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from align import processes
 from align.errors import RewardFailed, UserError, suggest
 from align.functions import BUILT_IN, AskingFunction
-from align.records import Example, Response, as_messages, last_said
+from align.records import Example, Response, as_messages, by_prompt, last_said
 from align.rewards import built_in
 
 PLURALS = {"prompt": "prompts", "response": "responses"}
@@ -37,7 +36,7 @@ class FunctionReward:
             own = [response for group in groups for response in group]
             return self._score(own) if self.batched else [self._score([response])[0] for response in own]
 
-        return processes.spread(work, [list(same) for _, same in groupby(responses, key=lambda r: id(r.example))])
+        return processes.spread(work, by_prompt(responses))
 
     def _offered(self, responses: Sequence[Response]) -> dict[str, Any]:
         rows = [

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from align.data import Ledger, Renderer
 from align.errors import UserError, suggest
 from align.hardware import Hardware
 from align.pretrained import Pretrained
-from align.records import Example, Group, Reply, Response
+from align.records import Example, Group, Reply, Response, by_prompt
 from align.terminal import say
 
 
@@ -55,7 +54,7 @@ class ModelReward:
 
     def _groups(self, responses: Sequence[Response]) -> Iterator[Group]:
         """Replies share their prompt unless it must be shortened. Then each goes alone, and its score is its own."""
-        runs = [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
+        runs = by_prompt(responses)
         examples = [replace(run[0].example, replies=tuple(response.reply for response in run)) for run in runs]
         context = self.renderer.context
         for example, whole in zip(examples, self.renderer.groups(examples, sys.maxsize), strict=True):
