@@ -1,5 +1,7 @@
 """Where models run, in what precision, and how many tokens at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -41,6 +43,20 @@ def release_freed_memory() -> None:
     """Hand back what glibc is keeping for reuse, before work that maps files and so cannot reuse it."""
     if libc := glibc():
         libc.malloc_trim(0)
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """The caller's number is put back."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def pick_device(name: str) -> torch.device:

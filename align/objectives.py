@@ -101,6 +101,14 @@ class Objective:
                 raise UserError(f"--loss: what {self._loss.name} returns has no gradient. Use log_ratio or logp.")
         return losses - self.options.entropy_coef * entropy if self.options.entropy_coef else losses
 
+    def step_loss(self, logp: Tensor, old: Tensor, ref: Tensor, entropy: Tensor | None, advantages: Tensor) -> Tensor:
+        """For an agent's lone steps. To a user's loss, each is a reply of one token."""
+        steps = logp, old, ref, torch.zeros_like(old) if entropy is None else entropy, advantages
+        mask = torch.ones_like(old, dtype=torch.bool)
+        if self._loss is None:
+            return self.loss(*steps, mask)
+        return self.loss(*(x[:, None] for x in (*steps, mask)))[:, 0]
+
     def _numbers(self) -> dict[str, float]:
         return {"clip": self.clip, "gamma": self.gamma, "lam": self.lam}
 

@@ -33,22 +33,17 @@ class PPO(OnPolicyAgent[PPOAgentOptions]):
         advantages = rollout.flat(self.objective.advantages(rollout.episodes, one_group))
         returns = rollout.flat(rollout.episodes.gae(options.gamma, options.lam)[1])
         ref_logp = self.reference.policy(rollout.observations).log_prob(rollout.actions)
-        columns = (
-            rollout.logp[:, None],
-            ref_logp[:, None],
-            advantages[:, None],
-            torch.ones_like(returns[:, None]).bool(),
-        )
+        columns = (rollout.observations, rollout.actions, returns, rollout.logp, ref_logp, advantages)
 
         for rows in self.minibatches(len(returns), options.epochs, options.minibatches):
-            policy, values = self.network(rollout.observations[rows])
-            logp, (old, reference, advantage, mask) = policy.log_prob(rollout.actions[rows]), (x[rows] for x in columns)
-            entropies = entropy(policy)[:, None] if self.objective.needs_entropy else torch.zeros_like(old)
-            loss = self.objective.loss(logp[:, None], old, reference, entropies, advantage, mask).mean()
-            loss = loss + options.value_coef * rl.value_loss(values, returns[rows]).mean()
-            losses.append(self.descent.minimise(loss, self.share))
+            observations, actions, targets, old, reference, advantage = (x[rows] for x in columns)
+            policy, values = self.network.forward(observations)
+            logp, entropies = policy.log_prob(actions), entropy(policy) if self.objective.needs_entropy else None
+            loss = self.objective.step_loss(logp, old, reference, entropies, advantage)
+            loss = loss.add(rl.value_loss(values, targets), alpha=options.value_coef)
+            losses.append(self.descent.minimise(loss.mean(), self.share))
         return {
             "loss": statistics.fmean(losses),
-            "update_kl": float(rl.kl_estimate(rollout.logp[rows], logp.detach(), "k3").mean()),
+            "update_kl": float(rl.kl_estimate(old, logp.detach(), "k3").mean()),
             "explained_variance": float(rl.explained_variance(rollout.flat(rollout.episodes.values), returns)),
         }

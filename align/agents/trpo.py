@@ -20,6 +20,7 @@ BACKTRACKS, SHRINK = 10, 0.8
 class TRPO(OnPolicyAgent[TRPOOptions]):
     def build(self) -> None:
         super().build()
+        self.network.actor.twice = True
         self.descent = Descent(self.network.critic.parameters(), self.options)
 
     def learn(self) -> Metrics:

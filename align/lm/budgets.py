@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from align.errors import OverBudget, is_out_of_memory
 from align.lm.model import Model
+from align.prefixes import shared_length
 from align.records import Group
 from align.terminal import say
 
@@ -36,15 +37,16 @@ def micro_batches(
     logits = logit_cost(model.config) if keeps_logits else 0.0
     batch: list[Group] = []
     rows = width = 0
-    packed_cost = 0.0
+    opening = shared_length([list(group.prompt) for group in groups]) if groups else 0  # laid out once a pass
+    packed_cost = float(opening)
     for group in groups:
         for piece in [group] if whole_groups else _pieces(group, model.micro_tokens, 1 + logits):
             lengths = [len(reply.ids) for reply in piece.replies] or [0]
-            cost, longest = len(piece.prompt) + sum(lengths) * (1 + logits), len(piece.prompt) + max(lengths)
+            cost, longest = len(piece.prompt) - opening + sum(lengths) * (1 + logits), len(piece.prompt) + max(lengths)
             padded_cost = (rows + len(lengths)) * max(width, longest) * (1 + logits)
             if batch and (padded_cost if model.windows is None else packed_cost + cost) > model.micro_tokens:
                 yield batch, slice(start, start + rows)
-                batch, start, rows, width, packed_cost = [], start + rows, 0, 0, 0.0
+                batch, start, rows, width, packed_cost = [], start + rows, 0, 0, opening
             batch.append(piece)
             rows, width, packed_cost = rows + len(lengths), max(width, longest), packed_cost + cost
     if batch:

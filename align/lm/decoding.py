@@ -53,7 +53,7 @@ class Decoding:
             paths = [path for path, (_, copies) in zip(layout.paths, runs[part], strict=True) for _ in range(copies)]
             places = torch.tensor([[0] * (self.filled - len(path)) + path for path in paths], device=self.model.device)
             layout.on_keys = partial(self._store, slice(start, start + len(paths)), places)
-            states.append(self.model.hidden(layout.ids, layout.positions, layout)[0, places[:, -1]])
+            states.append(self.model.hidden(layout.ids, layout.positions, layout, places[:, -1])[0, places[:, -1]])
             start += len(paths)
         return torch.cat(states)
 

@@ -1,5 +1,7 @@
 """Faster forms of some layers. Each computes the same function from the same weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,22 +9,51 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from align.products import linear
+from align.products import arrange, linear
+
+ARRANGED_BYTES = 2**30  # of a model's weights, at most
 
 
-class Linear(nn.Linear):
+class _Arranging:
+    """A linear layer that may hold a second copy of its weight, in the order that is fastest to read."""
+
+    arranged: Tensor | None = None
+    bias: Any
+
+    def matrix(self) -> Tensor:
+        raise NotImplementedError
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.matrix(), self.bias, self.arranged)
 
 
-class TransposedLinear(Conv1D):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.T, self.bias)
+class Linear(_Arranging, nn.Linear):
+    def matrix(self) -> Tensor:
+        return self.weight
 
 
-def use_fast_layers(backbone: nn.Module, fp32_on_cpu: bool) -> None:
+class TransposedLinear(_Arranging, Conv1D):
+    def matrix(self) -> Tensor:
+        return self.weight.T
+
+
+@contextmanager
+def arranged(backbone: nn.Module) -> Iterator[None]:
+    """For work during which no weight changes."""
+    layers, room = [layer for layer in backbone.modules() if isinstance(layer, _Arranging)], ARRANGED_BYTES
+    try:
+        for layer in layers:
+            if (room := room - layer.matrix().nbytes) >= 0:
+                layer.arranged = arrange(layer.matrix())
+        yield
+    finally:
+        for layer in layers:
+            layer.arranged = None
+
+
+def use_fast_layers(backbone: nn.Module, on_cpu: bool) -> None:
     for module in list(backbone.modules()):
-        if fp32_on_cpu:
+        if on_cpu:
             module.__class__ = {nn.Linear: Linear, Conv1D: TransposedLinear}.get(type(module), type(module))
         for name, child in module.named_children():
             if type(child).__name__ == "NewGELUActivation":

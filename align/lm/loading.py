@@ -100,7 +100,7 @@ def load_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options:
 
 def _load(kind: Any, pretrained: Pretrained, hardware: Hardware, fp32: bool, **options: Any) -> tuple[Trunk, set[str]]:
     stock, missing = load_stock(kind, pretrained, torch.float32 if fp32 else hardware.dtype, **options)
-    use_fast_layers(stock.requires_grad_(False), (hardware.dtype, hardware.device.type) == (torch.float32, "cpu"))
+    use_fast_layers(stock.requires_grad_(False), hardware.device.type == "cpu")
     return Trunk(stock if hardware.shard else stock.to(hardware.device), pretrained, hardware), missing
 
 

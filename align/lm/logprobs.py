@@ -5,16 +5,18 @@ are overwritten in place by what the backward pass needs.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from align.products import product
+from align.products import arrange, product
 from align.rl import entropy
 
 PRODUCT_ROWS = 512  # enough for the matrix product to run at full speed
+MEAN_ROWS = 512  # of the output matrix: enough to find roughly where its logits sit
 CACHED_LOGITS = 2**19  # few enough for a CPU's cache to hold the softmax
 
 
@@ -27,17 +29,18 @@ class OutputLayer:
     scale: float = 1.0
     cap: float | None = None
     temperature: float = 1.0
-    centre: Tensor | None = None  # a typical row of the weight
+    centred: bool = False
+
+    @cached_property
+    def _matrix(self) -> Tensor:
+        assert self.weight is not None
+        matrix = self.weight.detach()
+        if self.centred:  # softmax ignores a shift, and bf16 is precise only near zero: GPT-2's logits sit near -100
+            matrix = matrix - matrix[:: max(1, len(matrix) // MEAN_ROWS)].mean(0)
+        return matrix if not self.centred or (arranged := arrange(matrix)) is None else arranged
 
     def project(self, hidden: Tensor) -> Tensor:
-        if self.weight is None:
-            return hidden.clone()
-        if self.centre is None:
-            return product(hidden, self.weight, self.bias)
-        # Softmax ignores a shift, and bf16 is precise only near zero: GPT-2's logits sit near -100. The product adds
-        # the shift before it rounds.
-        raw = torch.addmm(-(hidden @ self.centre)[:, None], hidden, self.weight.T)
-        return raw if self.bias is None else raw.add_(self.bias)
+        return hidden.clone() if self.weight is None else product(hidden, self._matrix, self.bias)
 
     def finish(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits in fp32, and their slope with respect to the raw product."""

@@ -1,6 +1,7 @@
 """A model in one role: a policy that gives log-probabilities, or a scorer that gives scores and values."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -12,16 +13,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from align.hardware import Hardware
+from align.lm.kernels import arranged
 from align.lm.logprobs import OutputLayer, token_logprobs
 from align.lm.packed import Packed
 from align.lm.padded import Padded
+from align.lm.shortcuts import NeededRows
 from align.pretrained import Pretrained
 from align.records import Group
 
 Wanted = Literal["logp", "logp and entropy", "values", "scores"]
 Result = TypeVar("Result")
-
-MEAN_ROWS = 512  # of the output matrix: enough to find roughly where its logits sit
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Trunk(nn.Module):
         self.dtype: torch.dtype = stock.dtype
         self.size: int = stock.num_parameters()
         self.windows: tuple[int | None, ...] | None = None
+        self.needed: NeededRows | None = None
         self.sharded = False
         self.untied: list[Tensor] = []  # another name for an output matrix that is also the embedding, if it trains
         self.adapted: list[Any] = []  # peft's layers
@@ -64,6 +66,10 @@ class Trunk(nn.Module):
         self.active = adapter
         for layer in self.adapted:
             layer.set_adapter(adapter or [])
+
+    def unchanging(self) -> AbstractContextManager[None]:
+        """For passes between which no weight changes. A shard's weights are not there to be arranged."""
+        return nullcontext() if self.sharded else arranged(self.stock.base_model)
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -122,9 +128,12 @@ class Model(nn.Module):
         layout: Packed | Padded
         if self.windows is not None:
             layout = Packed(groups, self.windows, self.device, whole=wanted == "scores")
-            states = self.hidden(layout.ids, layout.positions, layout)[0]
         else:
             layout = Padded(groups, getattr(self.config, "pad_token_id", None) or 0, self.device)
+        places = layout.last if wanted == "scores" else layout.before[cells[1]]
+        if isinstance(layout, Packed):
+            states = self.hidden(layout.ids, layout.positions, layout, places)[0]
+        else:
             inputs = {"input_ids": layout.ids, "attention_mask": layout.mask, "use_cache": False}
             if self.head is not None:
                 states = self.backbone.base_model(**inputs)[0].flatten(0, 1)
@@ -137,26 +146,28 @@ class Model(nn.Module):
         def spread(values: Tensor) -> Tensor:
             return values.new_zeros(mask.numel()).index_copy(0, cells[0], values).view(mask.shape)
 
-        states = states.index_select(0, layout.last if wanted == "scores" else layout.before[cells[1]])
+        states = states.index_select(0, places)
         if self.head is None:
             logp, entropy = token_logprobs(self.output_layer(), states, targets, wanted == "logp and entropy")
             return Outputs(mask, logp=spread(logp), entropy=spread(entropy))
         scores = self.head(states.float())
         return Outputs(mask, scores=scores) if wanted == "scores" else Outputs(mask, values=spread(scores[:, 0]))
 
-    def hidden(self, ids: Tensor, positions: Tensor, layout: object) -> Tensor:
+    def hidden(self, ids: Tensor, positions: Tensor, layout: object, places: Tensor | None = None) -> Tensor:
+        """With `places` in a single row, the states elsewhere mean nothing."""
+        if self.trunk.needed is not None:
+            self.trunk.needed.places = None if places is None else places.unique()
         return self.backbone.base_model(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)[0]
 
     def output_layer(self, centred: bool = True) -> OutputLayer:
         temperature = self.temperature or 1.0  # greedy sampling needs only the order
         if self.windows is None:
             return OutputLayer(temperature=temperature)
-        linear, config, centre = self.backbone.get_output_embeddings(), self.config, None
+        linear, config = self.backbone.get_output_embeddings(), self.config
         weight, cap = next(iter(self.trunk.untied), linear.weight), getattr(config, "final_logit_softcapping", None)
-        if centred and cap is None and weight.dtype != torch.float32:
-            centre = weight.detach()[:: max(1, len(weight) // MEAN_ROWS)].mean(0)
+        centred = centred and cap is None and weight.dtype != torch.float32
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return OutputLayer(weight, linear.bias, scale, cap, temperature, centre)
+        return OutputLayer(weight, linear.bias, scale, cap, temperature, centred)
 
 
 def longest_reply(groups: Sequence[Group]) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from align.lm.attention import IMPLEMENTATION
 from align.lm.model import Model
 from align.lm.packed import Packed
+from align.lm.shortcuts import NeededRows, plain_last_block, use_fast_rotary
 from align.records import Group, Reply
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
@@ -20,12 +21,17 @@ def choose_layout(model: Model) -> str | None:
     if (windows := _windows(model.config)) is None:
         return "it has layers other than causal attention"
     config, stock = model.backbone.config, model.backbone.config._attn_implementation
+    kinds = {module: type(module) for module in model.backbone.modules()}
     try:
         reason = _disagreement(model, windows)
     except Exception as error:  # an architecture can fail in any way on a layout that it does not expect
         reason = f"packing raised {type(error).__name__}"
     if reason is not None:
         model.trunk.windows, config._attn_implementation = None, stock
+        for module, kind in kinds.items():
+            module.__class__ = kind
+    elif model.trunk.hardware.device.type == "cpu" and (block := plain_last_block(model.trunk.layers())):
+        model.trunk.needed = NeededRows(block)
     return reason
 
 
@@ -46,6 +52,8 @@ def _disagreement(model: Model, windows: tuple[int | None, ...]) -> str | None:
     expected = stock(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
 
     model.trunk.windows, model.backbone.config._attn_implementation = windows, IMPLEMENTATION
+    if model.trunk.hardware.device.type == "cpu":
+        use_fast_rotary(model.backbone)
     layout, layers = Packed([group], windows, model.device, whole=True), []
     layout.on_keys = lambda layer, *_: layers.append(layer)
     found = model.hidden(layout.ids, layout.positions, layout)[0, torch.tensor(layout.paths)]

@@ -85,7 +85,7 @@ def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Stop) -
     own = processes.share([1] * len(prompts))
     rows = [prompt for prompt in prompts[own] for _ in range(group_size)]
     work = partial(_sample, model, rows, uniforms[own].flatten(0, 1).to(model.device), stop)
-    with gathered(model.trunk):
+    with gathered(model.trunk), model.trunk.unchanging():
         parts = processes.gather(within_memory(model, lambda: model.trunk(work, model.adapter)))
     replies, logp = [reply for part, _ in parts for reply in part], torch.cat([part for _, part in parts])
     lengths = torch.tensor([len(reply.ids) for reply in replies])

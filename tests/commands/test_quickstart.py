@@ -23,7 +23,7 @@ def test_the_stages_chain_and_the_verdict_is_on_openings_that_none_trained_on():
     assert json.loads(Path("run/summary.json").read_text())["eval"] == results
     held_out = [row for row in tiny.read_rows(Path("run/ppo/samples.jsonl")) if row.get("held_out") == "after"]
     judged = align.score(reward=summary["options"]["stages"]["pairs"]["reward"], data=held_out)
-    assert results["favourable_after"] == pytest.approx(sum(row["score"] > 0 for row in judged) / len(judged), abs=0.1)
+    assert results["favourable_after"] == pytest.approx(sum(row["score"] > 0 for row in judged) / len(judged))
     assert 0 <= results["favourable_before"] <= 1
     assert results["kl"] != 0
     pairs = tiny.read_rows(Path("run/pairs.jsonl"))

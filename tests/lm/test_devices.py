@@ -5,7 +5,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from align import lm
-from align.lm import decoding, packed, sampler
+from align.lm import decoding, packed, probe, sampler
 from align.products import linear
 from align.records import Group, Reply
 from tests import tiny
@@ -23,6 +23,8 @@ def on_a_fake_gpu(chat_model, monkeypatch):
     """
     for settings in (packed.CALL_COST, decoding.COLUMNS_AHEAD, sampler.TOKENS_BETWEEN_LOOKS):
         monkeypatch.setitem(settings, "meta", settings["cuda"])
+    monkeypatch.setattr(probe, "use_fast_rotary", lambda _: None)
+    monkeypatch.setattr(probe, "plain_last_block", lambda _: None)
     model = tiny.policy(chat_model, dtype=torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         for module in model.modules():
@@ -73,7 +75,7 @@ def test_looking_seldom_and_growing_the_cache_change_no_reply(chat_model, monkey
 
 @pytest.mark.parametrize("command", ["reward", "ppo"])
 def test_running_out_of_memory_halves_the_budget_and_changes_no_result(base_model, command, monkeypatch, capsys):
-    expected, trainer = (tiny.trainer(command, base_model, micro_tokens=128) for _ in range(2))
+    expected, trainer = (tiny.trainer(command, base_model, micro_tokens=64) for _ in range(2))
     expected.step()
     hidden, calls = lm.Model.hidden, []
 

@@ -18,12 +18,13 @@ from align.agents.parts.environments import Environments, Transitions
 from align.agents.parts.spaces import is_atari
 from align.errors import UserError
 from align.files import to_json
-from align.hardware import pick_device
+from align.hardware import pick_device, threads
 from align.options import AgentOptions, as_recipe
 from align.records import Metrics
 from align.seeds import generator, seeded_torch
 
 FORMAT = 1
+ONE_THREAD = 100_000  # weights in a layer: with no more, a second thread costs more than it saves
 SIDE_BY_SIDE = 20  # episodes, in evaluation
 LONGEST_EPISODE = 2_000  # steps in evaluation, where an environment has no limit of its own
 
@@ -48,6 +49,7 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         with seeded_torch(options.seed):
             self.build()
         self.to(self.device)
+        self._threads = None if any(weight.numel() > ONE_THREAD for weight in self.parameters()) else 1
 
     @abstractmethod
     def build(self) -> None:
@@ -70,7 +72,7 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         if self.done >= self.steps:
             raise UserError(f"The agent has taken all of its {self.steps:,} steps.")
         self.random = generator(self.options.seed, "agent", self.done)
-        with seeded_torch(int(self.random.integers(2**63)), self.device):
+        with seeded_torch(int(self.random.integers(2**63)), self.device), threads(self._threads):
             metrics = self.learn()
         if self.envs.finished:
             returns, lengths = zip(*self.envs.finished, strict=True)

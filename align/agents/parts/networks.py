@@ -4,17 +4,15 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import islice, pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from align import rl
-from align.products import linear
+from align.agents.parts.layers import Layers
 
 Network = TypeVar("Network", bound=nn.Module)
-
-_MINUS_ONE = torch.tensor(-1.0)
 
 
 class Frames(nn.Sequential):
@@ -28,28 +26,6 @@ class Frames(nn.Sequential):
 
     def forward(self, frames: Tensor) -> Tensor:
         return super().forward(frames.flatten(0, -4) / 255).unflatten(0, frames.shape[:-3])
-
-
-class Tanh(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        """As 2σ(2x) - 1, except on small batches: a CPU's tanh takes up to eight times as long as its sigmoid."""
-        return x.tanh() if x.numel() < 4096 else torch.add(_MINUS_ONE, (x + x).sigmoid_(), alpha=2)
-
-
-class Layers(nn.Sequential):
-    """For networks so small that calling a layer costs as much as its arithmetic."""
-
-    def forward(self, x: Tensor, held: bool = False) -> Tensor:
-        """With `held`, no gradient is found for the linear layers' weights."""
-        for layer in self._modules.values():
-            if type(layer) is nn.Linear:
-                weights: Any = layer._parameters.values()
-                x = linear(x, *(map(Tensor.detach, weights) if held else weights))
-            elif type(layer) is nn.ReLU:
-                x = x.relu_()
-            else:
-                x = layer.forward(x)
-        return x
 
 
 def trunk(shape: Sequence[int], widths: Sequence[int], activation: type[nn.Module]) -> Layers:
@@ -79,8 +55,8 @@ class Critics(nn.Module):
 
     def forward(self, observations: Tensor, actions: Tensor, first: int | None = None, held: bool = False) -> Tensor:
         """[critics, batch], of all or the `first` few. They are `held` where only the actor is to learn."""
-        x = torch.cat([self.encoder(observations), actions], 1)
-        return torch.cat([critic.forward(x, held).T for critic in islice(self.each, first)])
+        x = torch.cat([self.encoder.forward(observations), actions], 1)
+        return torch.cat([critic.forward(x, held) for critic in islice(self.each, first)], 1).t()
 
     def loss(self, observations: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
         values = self(observations, actions)

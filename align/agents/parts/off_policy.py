@@ -1,7 +1,9 @@
 """Agents that learn from a replay of what they did before."""
 
+import math
 import statistics
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from align.options.agents import Exploring, OffPolicy
 from align.records import Metrics
 
 LONGEST_STRETCH = 1000  # steps between two lines of metrics, and two chances of a checkpoint
+DRAWN_AT_ONCE = 2**18  # numbers of observations
 
 Kind = TypeVar("Kind", bound=OffPolicy)
 
@@ -61,7 +64,14 @@ class OffPolicyAgent(Agent[Kind]):
             self.replay.add(self.interact(actions))
             self.after_step()
             if self.done > options.warm_up and self.done % options.train_every == 0:
-                for _ in range(options.updates):
-                    batch = self.replay.sample(options.batch_size, self.random)
-                    losses.append(self.update(Transitions(*map(self.tensor, vars(batch).values()))))
+                losses += map(self.update, self._batches())
         return {"loss": statistics.fmean(losses) if losses else None}
+
+    def _batches(self) -> Iterator[Transitions]:
+        """A round's. Several are drawn at once, where observations are small."""
+        size, left = self.options.batch_size, self.options.updates
+        most = max(1, DRAWN_AT_ONCE // (size * math.prod(self.spaces.shape)))
+        for done in range(0, left, most):
+            count = min(most, left - done)
+            parts = map(self.tensor, vars(self.replay.sample(size * count, self.random)).values())
+            yield from map(Transitions, *([part] if count == 1 else part.split(size) for part in parts))

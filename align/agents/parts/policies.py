@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from align import rl
-from align.agents.parts.networks import Layers, Tanh, orthogonal, trunk
+from align.agents.parts.layers import Layers
+from align.agents.parts.networks import orthogonal, trunk
 from align.agents.parts.spaces import Spaces
 
 
@@ -36,7 +37,7 @@ class ActorAndCritic(nn.Module):
         super().__init__()
 
         def body() -> nn.Module:
-            return orthogonal(trunk(spaces.shape, widths, nn.ReLU if spaces.pixels else Tanh))
+            return orthogonal(trunk(spaces.shape, widths, nn.ReLU if spaces.pixels else nn.Tanh))
 
         self.trunk = body() if shared else Layers()
         self.actor = Layers(*[body()] * (not shared), orthogonal(nn.Linear(widths[-1], spaces.actions), 0.01))
@@ -45,13 +46,13 @@ class ActorAndCritic(nn.Module):
 
     def forward(self, observations: Tensor) -> tuple[Distribution, Tensor]:
         features = self.trunk.forward(observations)
-        return self._distribution(features), self.critic(features)[..., 0]
+        return self._distribution(features), self.critic.forward(features).squeeze(-1)
 
     def policy(self, observations: Tensor) -> Distribution:
         return self._distribution(self.trunk.forward(observations))
 
     def value(self, observations: Tensor) -> Tensor:
-        return self.critic(self.trunk(observations))[..., 0]
+        return self.critic.forward(self.trunk.forward(observations)).squeeze(-1)
 
     def _distribution(self, features: Tensor) -> Distribution:
         if self.log_std is None:
