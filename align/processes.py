@@ -5,6 +5,7 @@ and its small results are gathered, so every statistic is global. Every process 
 """
 
 import atexit
+import gc
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -54,6 +55,7 @@ def _leave() -> None:
 
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+        gc.collect()  # sharded layers refer to themselves, and to the group
 
 
 def _distributed() -> Any:

@@ -1,5 +1,6 @@
 """Two CPU processes over gloo, on loopback."""
 
+import atexit
 import json
 import os
 import socket
@@ -40,13 +41,19 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def fail_if_the_groups_threads_run():
+    """One that outlives Python can abort a run that had finished."""
+    if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+        os._exit(3)
+
+
 def joined(rank, port, work, *arguments):
+    atexit.register(fail_if_the_groups_threads_run)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     work(*arguments)
     assert dist.get_world_size() == processes.count() == 2
-    dist.destroy_process_group()
 
 
 def on_two(work, *arguments):

@@ -148,7 +148,7 @@ def trainer(command, model, **changes):
     given = online(model, group_size=2)
     if "reward" not in kind.model_fields:
         given = {name: value for name, value in given.items() if name in kind.model_fields} | {"data": pairs(30)}
-    return getattr(trainers, kind.__name__.replace("Options", "Trainer"))(kind(**given | changes))
+    return trainers.BY_COMMAND[command](kind(**given | changes))
 
 
 def moments(optimiser):

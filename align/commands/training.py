@@ -59,7 +59,7 @@ def _train(kind: type[Offline] | type[Online], given: Mapping[str, Any]) -> Metr
     if options.dry_run:
         say(str(found := estimate(options)), result=True)
         return {"bytes": found.total, "parts": found.parts}
-    return runs.run(getattr(trainers, kind.__name__.replace("Options", "Trainer")), options, review)
+    return runs.run(trainers.BY_COMMAND[kind.command], options, review)
 
 
 def train_agent(algorithm: str | None = None, **options: Any) -> Metrics:

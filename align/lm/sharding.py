@@ -4,6 +4,7 @@ The fp32 shards of a trained trunk are its masters. Adapters and scalar heads ar
 whole, and their gradients are added up as a replica's are.
 """
 
+import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,8 @@ def _shard(trunk: Trunk, heads: set[Any]) -> None:
     for weight in whole:
         weight.data = weight.data.to(trunk.device)
     mesh = init_device_mesh(trunk.device.type, (processes.count(),))
+    # torch's caches keep the mesh for ever, and it would keep the group's threads running, which can abort the exit.
+    atexit.register(getattr(mesh, "_pg_registry", {}).clear)
     precision = MixedPrecisionPolicy(trunk.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in _units(trunk):
         unit = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=whole)

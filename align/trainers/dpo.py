@@ -5,6 +5,7 @@ The reference sees each reply once, when its batch first comes up, so a short ru
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from align import data, lm
 from align.options import DPOOptions
 from align.records import Group, Reply
-from align.seeds import seeded_torch
 from align.trainers.parts.offline import PairTrainer
 
 
@@ -23,8 +23,7 @@ class DPOTrainer(PairTrainer):
 
     def __init__(self, options: DPOOptions) -> None:
         super().__init__(options)
-        with seeded_torch(options.seed, self.hardware.device):
-            self.policy = lm.load_policy(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)
+        self.policy = self.load(lm.load_policy)
         self.reference, self.beta = lm.reference_for(self.policy), options.beta
         lm.place([self.policy, self.reference])
         self.optimiser = self.make_optimiser(self.policy)
@@ -35,11 +34,15 @@ class DPOTrainer(PairTrainer):
         return lambda outputs, rows: self.beta * (outputs.logp.sum(1) - reference[rows])
 
     def _reference_logp(self, groups: Sequence[Group]) -> Tensor:
-        new = [replace(g, replies=tuple(r for r in g.replies if _key(g, r) not in self._known)) for g in groups]
-        if new := [group for group in new if group.replies]:
+        keys = [[_key(group, reply) for reply in group.replies] for group in groups]
+        unseen = [
+            {key: reply for key, reply in zip(own, group.replies, strict=True) if key not in self._known}
+            for own, group in zip(keys, groups, strict=True)
+        ]
+        if new := [replace(g, replies=(*each.values(),)) for g, each in zip(groups, unseen, strict=True) if each]:
             found = lm.infer(self.reference, new, "logp").logp.sum(1).tolist()
-            self._known.update(zip((_key(g, r) for g in new for r in g.replies), found, strict=True))
-        return torch.tensor([self._known[_key(g, r)] for g in groups for r in g.replies], device=self.hardware.device)
+            self._known.update(zip(chain(*unseen), found, strict=True))
+        return torch.tensor([self._known[key] for key in chain(*keys)], device=self.hardware.device)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reference": dict(self._known)}

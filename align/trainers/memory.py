@@ -128,7 +128,9 @@ class Sizing:
         matrix = config.vocab_size * config.hidden_size  # its gradient, and under sharding its gathered copy
         passes = SLACK * size * (tokens * numbers + matrix * ((not options.lora_rank) + 2 * (shards > 1)))
         centred = size * matrix * (size < 4 and options.command != "reward")
-        arranged = min(size * (model.weights - matrix), ARRANGED_BYTES) * (hardware.device.type == "cpu" and shards == 1)
+        arranged = min(size * (model.weights - matrix), ARRANGED_BYTES) * (
+            hardware.device.type == "cpu" and shards == 1
+        )
         room, each = cache_size(config, hardware.micro_tokens, size)
         sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
         merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")

@@ -7,7 +7,6 @@ from torch import Tensor
 from align import lm
 from align.options import RewardOptions
 from align.records import Group
-from align.seeds import seeded_torch
 from align.trainers.parts.offline import PairTrainer
 
 
@@ -16,8 +15,7 @@ class RewardTrainer(PairTrainer):
 
     def __init__(self, options: RewardOptions) -> None:
         super().__init__(options)
-        with seeded_torch(options.seed, self.hardware.device):
-            self.model = lm.load_scorer(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)
+        self.model = self.load(lm.load_scorer)
         lm.place([self.model])
         self.optimiser = self.make_optimiser(self.model)
 

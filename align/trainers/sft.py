@@ -6,18 +6,15 @@ from align import data, lm, rl
 from align.data.demonstrations import DemonstrationRenderer, demonstrations
 from align.options import SFTOptions
 from align.records import Metrics
-from align.seeds import seeded_torch
 from align.trainers.parts.offline import OfflineTrainer
 
 
 class SFTTrainer(OfflineTrainer):
     def __init__(self, options: SFTOptions) -> None:
         super().__init__(options)
-        self.options = options
         self.renderer = renderer = DemonstrationRenderer(self.pretrained, options)
         self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.ledger))
-        with seeded_torch(options.seed, self.hardware.device):
-            self.policy = lm.load_policy(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)
+        self.policy = self.load(lm.load_policy)
         lm.place([self.policy])
         self.optimiser = self.make_optimiser(self.policy)
         self._before = self._loss(self.held_out) if self.held_out else None

@@ -80,9 +80,12 @@ def preparing(name: str, work: Figures, _: Figures, folder: Path, arguments: arg
 
 
 def wide(name: str, work: Figures, _: Figures, folder: Path, arguments: argparse.Namespace) -> list[str]:
-    if name in WIDE:
-        mine, api, theirs = train(work, folder), train(work, folder, "api"), trl(name, folder, arguments)
-        return [*beside(mine, theirs), f"{api['seconds']:.2f}"]
+    mine, api, theirs = train(work, folder), train(work, folder, "api"), trl(name, folder, arguments)
+    return [*beside(mine, theirs), f"{api['seconds']:.2f}"]
+
+
+def using(workload: str, work: Figures, _: Figures, folder: Path, arguments: argparse.Namespace) -> list[str]:
+    name = USING[workload][0]
     job = {"command": name, "data": folder / "rows.jsonl", "precision": work["precision"]}
     job |= {"model": work["model"], "max_new_tokens": work["max_new_tokens"]} if name == "sample" else {}
     job |= {"score": {"reward": folder / "reward"}, "eval": {"model": folder / "reward"}}.get(name, {})
@@ -146,7 +149,8 @@ def main() -> None:
         (TRAINING, training, ["Estimate, GiB", "Share of the matrix rate", *["Prototype, s"] * bool(arguments.sketch)]),
         (PREPARING, preparing, []),
         (AGENTS, None, ["align's returns", "Peer's"]),
-        ((*WIDE, *USING), wide, ["Python API, s"]),
+        (WIDE, wide, ["Python API, s"]),
+        (USING, using, ["Python API, s"]),
     ]
     for names, measure, columns in tables:
         for place, name in enumerate(name for name in arguments.workloads if name in names):

@@ -25,7 +25,7 @@ from align.run_files import read_log
 BEST_OF = 4
 QUIET = {"judge": None, "eval_size": 1, "eval_every": 1000}  # every model is judged afterwards, in one way
 TRL = {"steps": 30, "batch_size": 32, "epochs": 2, "learning_rate": 4e-5}
-OURS = {"steps": 30, "beta": 0.25}  # TRL's β of 0.05, on this reward's spread of about 0.2
+OURS = {"steps": 35, "beta": 0.25, "restart": True}  # TRL's β of 0.05, on this reward's spread of about 0.2
 
 
 class Task:
@@ -93,10 +93,9 @@ def race(task: Task, peers: Path, precision: str) -> None:
         "precision": precision,
     }
     (folder / "work.json").write_text(json.dumps(work | TRL | {"max_new_tokens": task.ppo["max_new_tokens"]}))
-    if not (folder / "trl.json").exists():
-        (folder / "trl.json").write_text(json.dumps(peer(peers, "trl_peer.py", folder, 16, "save", with_ppo=True)))
+    theirs = peer(peers, "trl_peer.py", folder, 16, "save", with_ppo=True)
     sides = {
-        f"TRL, {TRL['steps']} steps": (folder / "trained", json.loads((folder / "trl.json").read_bytes())),
+        f"TRL, {TRL['steps']} steps": (folder / "trained", theirs),
         f"align, {OURS['steps']} steps": (out := folder / "ours", align.train_ppo(out=out, **task.ppo | QUIET | OURS)),
     }
     print_row("PPO", "Held-out reward", "KL, nats a reply", "Seconds of training", heading=True)

@@ -72,7 +72,7 @@ def rows_for(workload: str, work: Row, data: str) -> Iterator[Row]:
                 row = {"prompt": pair["prompt"][-1:] if workload == "ppo-short" else pair["prompt"]}
                 talks = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)]
             else:
-                one = work["command"] == "sft" or workload == "score"
+                one = work["command"] == "sft" or (workload in USING and USING[workload][0] == "score")
                 row = {"prompt": pair["prompt"], "completion": pair["chosen"]} if one else pair
                 sides = [pair["prompt"] + pair[side] for side in ("chosen", "rejected")]
                 talks = tokenizer.apply_chat_template(sides, return_dict=False)
@@ -137,7 +137,9 @@ def main(workload: str, data: str, name: str, *changes: str) -> None:
     if work["command"] == "ppo" or workload in USING:
         write_reward_model(work["model"], folder / "reward")
         work |= {"reward": str(folder / "reward")} if work["command"] == "ppo" else {}
-    wanted = (PREPARING | USING).get(workload, work["batch_size"] * work["steps"])
+    wanted = (PREPARING | {name: rows for name, (_, rows) in USING.items()}).get(
+        workload, work["batch_size"] * work["steps"]
+    )
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in islice(rows_for(workload, work, data), wanted))
     (folder / "work.json").write_text(json.dumps(work), encoding="utf-8")

@@ -10,7 +10,15 @@ ROOT = Path(__file__).resolve().parents[2]
 TRAINING = ("ppo-short", "ppo-chat", "grpo-chat", "dpo-chat", "sft-chat", "reward-chat")
 AGENTS = ("ppo-cartpole", "trpo-cartpole", "dqn-cartpole", "sac-pendulum", "td3-pendulum")
 PREPARING = {"prepare-16k": 16_000, "prepare-160k": 160_000}  # pairs to read and tokenise for reward-chat
-USING = {"sample": 32, "score": 96, "eval": 48}  # prompts, replies and pairs
+USING = {  # the command, and its prompts, replies or pairs
+    "start-up": ("score", 1),
+    "sample": ("sample", 32),
+    "sample-large": ("sample", 160),
+    "score": ("score", 96),
+    "score-large": ("score", 480),
+    "eval": ("eval", 48),
+    "eval-large": ("eval", 240),
+}
 
 # One factor at a time, on rows that nothing was tuned to. Most start from SFT on pythia-70m.
 _BASE = {"model": "EleutherAI/pythia-70m", "batch_size": 8, "steps": 3}
@@ -28,10 +36,11 @@ WIDE: dict[str, tuple[str, dict[str, Any]]] = {
         {"batch_size": 2, "group_size": 4, "max_new_tokens": 512, "max_length": 768, "steps": 2},
     ),
 }
-SETS = {"training": TRAINING, "agents": AGENTS, "preparing": (*PREPARING,), "wide": (*WIDE, *USING)}
+SETS = {"training": TRAINING, "agents": AGENTS, "preparing": (*PREPARING,), "wide": (*WIDE,), "using": (*USING,)}
 
 
 def recipe(workload: str) -> dict[str, Any]:
     name, changes = WIDE.get(workload, (workload, {}))
-    name = "ppo-chat" if workload == "sample" else "reward-chat" if workload in (*PREPARING, *USING) else name
+    if workload in (*PREPARING, *USING):
+        name = "ppo-chat" if workload.startswith("sample") else "reward-chat"
     return yaml.safe_load((ROOT / "recipes" / "bench" / f"{name}.yaml").read_bytes()) | changes

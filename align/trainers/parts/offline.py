@@ -43,7 +43,7 @@ class PairTrainer(OfflineTrainer, ABC):
     wanted: lm.Wanted
 
     def __init__(self, options: Comparing) -> None:
-        self.options, self.objective = options, PairObjective(options)
+        self.objective = PairObjective(options)
         super().__init__(options)
         self.renderer = data.Renderer(self.pretrained, options, for_scorer=self.wanted == "scores")
         self.read(

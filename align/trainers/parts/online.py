@@ -26,9 +26,11 @@ Loss = Callable[[lm.Outputs, list[int], Tensor, list[int]], Tensor]
 
 
 class OnlineTrainer(Trainer):
+    options: Online
+
     def __init__(self, options: Online, objective: Objective) -> None:
         super().__init__(options)
-        self.options, self.objective, ledger = options, objective, self.ledger
+        self.objective, ledger = objective, self.ledger
         self.set_steps(options.steps, 10)
         self.renderer = data.Renderer(self.pretrained, options)
         training, held_out = (
@@ -38,14 +40,11 @@ class OnlineTrainer(Trainer):
         data.require(training, options.data, ledger)
         self.picking, self.held_out = data.divide(held_out)
 
-        with seeded_torch(options.seed, self.hardware.device):
-            self.policy = lm.load_policy(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)
-            self.policy.temperature = options.temperature
-            self.reference = lm.reference_for(self.policy)
-            examples, shared = (
-                [p.example for p in training + held_out],
-                self.policy.trunk if options.lora_rank else None,
-            )
+        self.policy = self.load(lm.load_policy)
+        self.policy.temperature = options.temperature
+        self.reference = lm.reference_for(self.policy)
+        examples, shared = [p.example for p in training + held_out], self.policy.trunk if options.lora_rank else None
+        with seeded_torch(options.seed + 1, self.hardware.device):
             self.judges = load_judges(options, self.hardware, examples, objective.functions, shared)
             self.reward = self.judges["reward"]
             scorers = [scorer.model for judge in self.judges.values() for scorer in judge.scorers]

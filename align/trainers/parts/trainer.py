@@ -1,5 +1,6 @@
 """What every language-model trainer shares: the optimiser of the model that it is for, and the schedule."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 from align import data, lm, rl
 from align.options.training import Offline, Online
 from align.pretrained import Pretrained
+from align.seeds import seeded_torch
 from align.trainers.memory import plan
 
 WARM_UP = 0.05
@@ -23,26 +25,29 @@ class Trainer:
     default_rate = 5e-5
 
     def __init__(self, options: Offline | Online) -> None:
-        self._options, self.pretrained = options, Pretrained.find(options.model, options.trust_remote_code)
+        self.options, self.pretrained = options, Pretrained.find(options.model, options.trust_remote_code)
         self.hardware, self.ledger = plan(options), data.Ledger(options.skip_bad_rows)
         self.done = 0
 
     def set_steps(self, steps: int, fewest_between_evaluations: int) -> None:
         self.steps, self.schedule = steps, rl.Schedule(steps, WARM_UP)
-        self.eval_every = self._options.eval_every or max(steps // 10, fewest_between_evaluations)
+        self.eval_every = self.options.eval_every or max(steps // 10, fewest_between_evaluations)
+
+    def load(self, loader: Callable[..., lm.Model]) -> lm.Model:
+        """The model to train. Any new weights follow from the seed."""
+        with seeded_torch(self.options.seed, self.hardware.device):
+            return loader(self.pretrained, self.hardware, trainable=True, rank=self.options.lora_rank)
 
     def make_optimiser(self, model: lm.Model) -> lm.Optimiser:
-        if self._options.gradient_checkpointing:
+        if self.options.gradient_checkpointing:
             model.trunk.recompute_activations()
-        return lm.Optimiser(model, self.hardware.dtype, self._options.max_grad_norm)
+        return lm.Optimiser(model, self.hardware.dtype, self.options.max_grad_norm)
 
     @property
     def rate(self) -> float:
-        options = self._options
         default = self.default_rate * min(1.0, AT_WEIGHTS / self.optimiser.model.trunk.size)
-        return (options.learning_rate or default * (LORA_RATE if options.lora_rank else 1)) * self.schedule.share(
-            self.done
-        )
+        peak = self.options.learning_rate or default * (LORA_RATE if self.options.lora_rank else 1)
+        return peak * self.schedule.share(self.done)
 
     def weights(self) -> dict[str, Tensor]:
         return self.optimiser.weights()
