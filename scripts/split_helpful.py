@@ -17,7 +17,9 @@ TO = Path("runs", "helpful-data")
 
 
 def main(folder: str) -> None:
-    source = Reading(data=sorted(Path(folder).glob("helpful-*.jsonl.gz")))
+    if not (files := sorted(Path(folder).glob("helpful-*.jsonl.gz"))):
+        raise SystemExit(f"{folder} has no helpful-*.jsonl.gz files.")
+    source = Reading(data=files)
     examples = data.read(source.data, source, "preferences", data.Ledger(False)).examples
     TO.mkdir(parents=True, exist_ok=True)
     for name, (low, high) in PARTS.items():
@@ -26,4 +28,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)

@@ -4,8 +4,10 @@ The tokens form a tree. Its root is the opening that all prompts share, such as 
 the root, and each reply from its prompt. A segment attends to itself and to the segments above it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,8 @@ from align.records import Group, Ids
 # Segments share an attention call while that pads in fewer query-key pairs than this. On a GPU that means
 # one call a layer, unless the lengths are so unequal that padding would fill its memory.
 CALL_COST = {"cpu": 2**12, "cuda": 2**23}
-TILE = 64  # a CPU multiplies a whole number of these rows up to a quarter faster
+PIECE, PIECES = 144, 4  # a CPU takes a longer segment in pieces, so the early ones skip the keys that they cannot see
+TILE = 32  # a CPU multiplies a whole number of these rows up to a quarter faster
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Packed:
     def __init__(
         self, groups: Sequence[Group], windows: tuple[int | None, ...], device: torch.device, whole: bool
     ) -> None:
-        self.windows = windows
+        self.windows, self._most_pieces = windows, PIECES if device.type == "cpu" else 1
         self.on_keys: Callable[[int, Tensor, Tensor], None] | None = None
         self._ids: list[int] = []
         self._positions: list[int] = []
@@ -55,7 +58,7 @@ class Packed:
                 path = self._add([*rest, *(reply if whole else reply[:-1])], above)
                 before += path[len(group.prompt) - 1 : len(group.prompt) - 1 + len(reply)]
                 self.paths.append(path)
-        if device.type == "cpu" and len(self._ids) > 4 * TILE:
+        if device.type == "cpu" and len(self._ids) > 8 * TILE:
             filler = [0] * (-len(self._ids) % TILE)  # no segment has these, so nothing sees them
             self._ids += filler
             self._positions += filler
@@ -73,7 +76,9 @@ class Packed:
         if ids:
             self._ids += ids
             self._positions += range(len(above), len(path))
-            self._segments.append(Segment(own, path))
+            pieces = min(math.ceil(len(ids) / PIECE), self._most_pieces)
+            for start, stop in pairwise(len(ids) * piece // pieces for piece in range(pieces + 1)):
+                self._segments.append(Segment(own[start:stop], path[: len(above) + stop]))
         return path
 
     def _plan_calls(self, tensor: Callable[[Any], Tensor], call_cost: int) -> None:

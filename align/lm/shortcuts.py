@@ -12,8 +12,9 @@ ROTATE = "apply_rotary_pos_emb"
 
 
 def use_fast_rotary(backbone: nn.Module) -> None:
+    module: Any
     for module in backbone.modules():
-        module.__class__ = _with_fast_rotary(type(module))
+        module.__class__ = _with_fast_rotary(module.__class__)
 
 
 @cache

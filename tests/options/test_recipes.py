@@ -7,7 +7,9 @@ import yaml
 from align import UserError
 from align.options import COMMANDS, AgentOptions, PPOOptions, as_recipe, resolve
 
-SHIPPED = sorted(Path(str(files("align.recipes"))).glob("*/*.yaml"))
+SHIPPED = sorted(
+    path for kind in ("agents", "bench") for path in Path(str(files("align.recipes")), kind).glob("*.yaml")
+)
 NEEDED = {"model": "m", "data": "d", "reward": "r"}
 
 

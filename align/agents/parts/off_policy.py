@@ -53,7 +53,7 @@ class OffPolicyAgent(Agent[Kind]):
 
     def learn(self) -> Metrics:
         """One episode."""
-        options, losses, end = self.options, [], min(self.done + LONGEST_STRETCH, self.steps)
+        options, losses, end = self.options, list[float](), min(self.done + LONGEST_STRETCH, self.steps)
         while self.done < end and not self.envs.finished:
             with torch.no_grad():
                 actions = (
