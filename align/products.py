@@ -57,6 +57,6 @@ class _Linear(torch.autograd.Function):
         for_x = linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
         for_weight = None
         if ctx.needs_input_grad[1]:  # laid out as the weight is, or autograd would copy it
-            sides = rows.T, x.reshape(rows.shape[0], -1).T
+            sides = rows.T, x.reshape(-1, weight.shape[1]).T
             for_weight = linear(*sides) if weight.is_contiguous() else linear(*sides[::-1]).T
         return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None

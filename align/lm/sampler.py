@@ -120,6 +120,7 @@ def _waves(sizes: list[int], budget: int) -> Iterator[list[int]]:
         start += count
 
 
+@torch.inference_mode()
 def _packed(model: Model, prompts: list[Ids], draws: _Draws) -> None:
     decoding, output = Decoding(model, prompts, draws.uniforms.shape[1]), model.output_layer()
     states = decoding.read_prompts()

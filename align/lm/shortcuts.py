@@ -21,9 +21,13 @@ def use_fast_rotary(backbone: nn.Module) -> None:
 def _with_fast_rotary(kind: Any) -> Any:
     """The layer's own code, calling our function in place of its file's, if the two agree. Other models keep theirs."""
     forward = inspect.unwrap(kind.forward)
-    if ROTATE not in forward.__code__.co_names or not _agrees(forward.__globals__.get(ROTATE)):
+    if ROTATE not in forward.__code__.co_names or not _agrees(stock := forward.__globals__.get(ROTATE)):
         return kind
-    names = forward.__globals__ | {ROTATE: _rotate}
+
+    def rotate(*arguments: Any, **keywords: Any) -> Any:
+        return stock(*arguments, **keywords) if keywords or len(arguments) != 4 else _rotate(*arguments)
+
+    names = forward.__globals__ | {ROTATE: rotate}
     ours = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     ours.__kwdefaults__ = forward.__kwdefaults__
     return type(kind.__name__, (kind,), {"forward": ours})

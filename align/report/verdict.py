@@ -95,7 +95,8 @@ def _policy_alarms(run: Run) -> Iterator[Finding]:
             "or lower --learning-rate.",
         )
     early, late = run.values("entropy")[0], _late(run, "entropy")
-    if late < 0.4 * early and early - late > 0.3:
+    settled = _mostly_passes(run) and kl < length  # on the right answer, in words that the starting model had
+    if late < 0.4 * early and early - late > 0.3 and not settled:
         yield (
             "entropy",
             f"Entropy is collapsing, from {early:.2f} to {late:.2f} nats a token, so replies are growing alike. "
@@ -114,6 +115,12 @@ def _policy_alarms(run: Run) -> Iterator[Finding]:
         )
     yield from _length(run)
     yield from _second_judge(run)
+
+
+def _mostly_passes(run: Run) -> bool:
+    """Rewards that are all 0 or 1 have a variance of p(1 - p)."""
+    steps = zip(run.values("reward"), run.values("reward_spread"), strict=True)
+    return all(math.isclose(spread**2, p * (1 - p), abs_tol=1e-6) for p, spread in steps) and _late(run, "reward") > 0.5
 
 
 def _length(run: Run) -> Iterator[Finding]:

@@ -9,3 +9,6 @@ stages:
     eval_fraction: 0.4
     eval_size: 256
     eval_every: 25
+  eval:  # the starting model often works a sum out at length, so give it room to finish
+    model: ${grpo}
+    max_new_tokens: 160

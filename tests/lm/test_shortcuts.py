@@ -56,3 +56,12 @@ def test_arranged_weights_give_the_stock_gradient_and_never_outlive_an_update(ar
     stock.load_state_dict(policy.backbone.state_dict())
     after = lm.infer(policy, GROUPS[1:], "logp").logp[0]
     torch.testing.assert_close(after, tiny.stock_logp(stock, [5, 6, 10], [40, 41, 42]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pass_with_nothing_to_read_gives_no_gradient(dtype, tmp_path):
+    policy = tiny.policy(tiny.write_model(tmp_path, "gpt2", **WIDE), trainable=True, dtype=dtype)
+    update = lm.update(
+        lm.Optimiser(policy, dtype, 1.0), [Group([5, 6], (Reply([]),))], "logp", lambda o, _: o.logp, width=1
+    )
+    assert (update.outcome, update.grad_norm) == ("applied", 0)

@@ -55,21 +55,30 @@ def test_a_chat_run_with_too_few_new_tokens_is_told_so_while_it_runs(chat_model,
     assert capsys.readouterr().err.count("of replies are cut off at 4 tokens. Raise --max-new-tokens.") == 1
 
 
-@pytest.mark.parametrize(("explained", "expected"), [(0.0, {"critic"}), (0.3, {"learning"})])
-def test_a_critic_that_explains_nothing(explained, expected):
+def codes_of_curves(**changes):
+    """Of a healthy PPO run of 40 steps, but for these."""
     steps, dice = list(range(1, 41)), random.Random(0)
     curves = {
         name: [value] * 40 for name, value in {"kl": 3.0, "length": 20, "entropy": 3.0, "reward_spread": 1.0}.items()
     }
-    curves |= {
-        "step": steps,
-        "reward": [step + dice.random() for step in steps],
-        "explained_variance": [explained] * 40,
-    }
+    curves |= {"step": steps, "reward": [step + dice.random() for step in steps]} | changes
     options = {"command": "ppo", "batch_size": 16, "group_size": 1}
     summary = {"options": options, "eval": {}, "data": {"chat": False}, "status": "running", "planned_steps": 100}
     run = Run(Path(), summary, {name: (steps, values) for name, values in curves.items()})
-    assert {finding["code"] for finding in verdict(run)} == expected
+    return {finding["code"] for finding in verdict(run)}
+
+
+@pytest.mark.parametrize(("explained", "expected"), [(0.0, {"critic"}), (0.3, {"learning"})])
+def test_a_critic_that_explains_nothing(explained, expected):
+    assert codes_of_curves(explained_variance=[explained] * 40) == expected
+
+
+def test_settling_on_the_right_answer_is_no_collapse():
+    passed, entropy = [step / 44 for step in range(40)], [1.4 * 0.9**step for step in range(40)]
+    checked = {"reward": passed, "reward_spread": [(p * (1 - p)) ** 0.5 for p in passed]}
+    assert codes_of_curves(entropy=entropy, **checked) == {"learning"}
+    assert codes_of_curves(entropy=entropy, length=[2] * 40, **checked) == {"entropy"}
+    assert codes_of_curves(entropy=entropy) == {"entropy"}
 
 
 def test_reward_models_and_agents_get_verdicts_too(base_model):
