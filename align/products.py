@@ -14,6 +14,7 @@ from torch import Tensor
 USABLE = platform.machine().lower() in ("x86_64", "amd64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 LARGE = 2**22  # multiplications: below this, a call costs more than it saves
 FEWEST_ARRANGED = 2**16  # weights, for the same reason
+ARRANGED_BYTES = 2**30  # the most that is copied of a model's layers, and again of its output matrix
 
 
 def arrange(weight: Tensor) -> Tensor | None:

@@ -34,6 +34,7 @@ ARCHITECTURES = {
     "gemma2": GROUPED
     | MIXED
     | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 1.5, "query_pre_attn_scalar": 4},
+    "olmo2": GROUPED,  # its angles stay in fp32
     "bloom": SIZES,
     "phi": SIZES | {"intermediate_size": 48},  # a bias in the output layer
     "granite": GROUPED | {"logits_scaling": 3.0},

@@ -11,6 +11,7 @@ from align.records import Group
 from align.terminal import say
 
 ACTIVATIONS = 24  # roughly, the numbers that a token keeps for the backward pass, for each layer and hidden unit
+KEY_COST = 2 / ACTIVATIONS  # in tokens: each segment keeps its own copy of the keys and values that it sees
 CACHE_TOKENS, CACHE_BYTES = 32, 2**21  # the most that a sampler's cache holds, for each token of the budget
 FEWEST_TOKENS = 16  # below this, the budget is not what fills the memory
 
@@ -42,7 +43,8 @@ def micro_batches(
     for group in groups:
         for piece in [group] if whole_groups else _pieces(group, model.micro_tokens, 1 + logits):
             lengths = [len(reply.ids) for reply in piece.replies] or [0]
-            cost, longest = len(piece.prompt) - opening + sum(lengths) * (1 + logits), len(piece.prompt) + max(lengths)
+            cost = len(piece.prompt) - opening * max(0, 1 - KEY_COST * (1 + len(lengths))) + sum(lengths) * (1 + logits)
+            longest = len(piece.prompt) + max(lengths)
             padded_cost = (rows + len(lengths)) * max(width, longest) * (1 + logits)
             if batch and (padded_cost if model.windows is None else packed_cost + cost) > model.micro_tokens:
                 yield batch, slice(start, start + rows)

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from align.products import arrange, linear
-
-ARRANGED_BYTES = 2**30  # of a model's weights, at most
+from align.products import ARRANGED_BYTES, arrange, linear
 
 
 class _Arranging:

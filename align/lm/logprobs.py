@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from align.products import arrange, product
+from align.products import ARRANGED_BYTES, arrange, product
 from align.rl import entropy
 
 PRODUCT_ROWS = 512  # enough for the matrix product to run at full speed
@@ -37,7 +37,7 @@ class OutputLayer:
         matrix = self.weight.detach()
         if self.centred:  # softmax ignores a shift, and bf16 is precise only near zero: GPT-2's logits sit near -100
             matrix = matrix - matrix[:: max(1, len(matrix) // MEAN_ROWS)].mean(0)
-        return matrix if not self.centred or (arranged := arrange(matrix)) is None else arranged
+        return matrix if matrix.nbytes > ARRANGED_BYTES or (arranged := arrange(matrix)) is None else arranged
 
     def project(self, hidden: Tensor) -> Tensor:
         return hidden.clone() if self.weight is None else product(hidden, self._matrix, self.bias)

@@ -50,6 +50,7 @@ class Trunk(nn.Module):
         self.dtype: torch.dtype = stock.dtype
         self.size: int = stock.num_parameters()
         self.windows: tuple[int | None, ...] | None = None
+        self.far_logits = False  # they sit far from zero, where bf16 is coarse
         self.needed: NeededRows | None = None
         self.sharded = False
         self.untied: list[Tensor] = []  # another name for an output matrix that is also the embedding, if it trains
@@ -159,13 +160,13 @@ class Model(nn.Module):
             self.trunk.needed.places = None if places is None else places.unique()
         return self.backbone.base_model(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)[0]
 
-    def output_layer(self, centred: bool = True) -> OutputLayer:
+    def output_layer(self) -> OutputLayer:
         temperature = self.temperature or 1.0  # greedy sampling needs only the order
         if self.windows is None:
             return OutputLayer(temperature=temperature)
         linear, config = self.backbone.get_output_embeddings(), self.config
         weight, cap = next(iter(self.trunk.untied), linear.weight), getattr(config, "final_logit_softcapping", None)
-        centred = centred and cap is None and weight.dtype != torch.float32
+        centred = self.trunk.far_logits and cap is None and weight.dtype != torch.float32
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return OutputLayer(weight, linear.bias, scale, cap, temperature, centred)
 

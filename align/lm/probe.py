@@ -11,6 +11,7 @@ from align.lm.packed import Packed
 from align.lm.shortcuts import NeededRows, plain_last_block, use_fast_rotary
 from align.records import Group, Reply
 
+FAR = 16  # from zero, for the mean logit: beyond this, bf16 counts in eighths or worse
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
 
 
@@ -60,8 +61,9 @@ def _disagreement(model: Model, windows: tuple[int | None, ...]) -> str | None:
     if layers != list(range(len(windows))):
         return "not every layer calls the attention function once"
     if model.head is None:
-        output = model.output_layer(centred=False)
+        output = model.output_layer()
         found = output.finish(output.project(found))[0]
+        model.trunk.far_logits = bool(expected.float().mean().abs() > FAR)
     return None if _error(found, expected) <= TOLERANCE[model.trunk.dtype] else "packing changes its results"
 
 

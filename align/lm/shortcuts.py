@@ -40,7 +40,7 @@ def _agrees(stock: Any) -> bool:
     arguments = query, key, angles.cos(), angles.sin()
     try:
         return torch.allclose(torch.cat(stock(*arguments)), torch.cat(_rotate(*arguments)), atol=1e-6)
-    except (TypeError, RuntimeError):
+    except Exception:  # it takes other arguments, and may object in any way
         return False
 
 
@@ -51,7 +51,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     if rest:
         cos, sin = nn.functional.pad(cos, (0, rest), value=1.0), nn.functional.pad(sin, (0, rest))
     sides = query.transpose(1, 2), key.transpose(1, 2)
-    return tuple(torch.addcmul(x * cos, x @ swap, sin).transpose(1, 2) for x in sides)
+    return tuple(torch.addcmul(x * cos, x @ swap, sin).to(x.dtype).transpose(1, 2) for x in sides)
 
 
 @cache
@@ -64,7 +64,8 @@ def _swap(size: int, rest: int, dtype: torch.dtype) -> Tensor:
 def plain_last_block(layers: list[nn.Module]) -> nn.Module | None:
     """The last layer's feed-forward block, if it is of the usual kind: a mixture of experts may look across tokens."""
     block: Any = getattr(layers[-1], "mlp", None) if layers else None
-    plain = type(block).__name__.endswith("MLP") and len(inspect.signature(block.forward).parameters) == 1
+    stock = type(block).__module__.startswith("transformers.models.") and type(block).__name__.endswith("MLP")
+    plain = stock and len(inspect.signature(block.forward).parameters) == 1
     return block if plain and not any("expert" in name for name, _ in block.named_modules()) else None
 
 

@@ -15,11 +15,11 @@ from align.functions import names_a_function
 from align.hardware import Hardware
 from align.lm.adapters import is_adapter_on
 from align.lm.budgets import ACTIVATIONS, cache_size, logit_cost
-from align.lm.kernels import ARRANGED_BYTES
 from align.options.recipes import flag
 from align.options.shared import listed
 from align.options.training import Offline, Online
 from align.pretrained import Pretrained, loading
+from align.products import ARRANGED_BYTES
 
 GIB = 2**30
 RUNTIME = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}  # Python and torch; or CUDA's context and workspaces
@@ -127,14 +127,12 @@ class Sizing:
             numbers = max(numbers, (numbers + config.vocab_size) / (1 + logit_cost(config)))
         matrix = config.vocab_size * config.hidden_size  # its gradient, and under sharding its gathered copy
         passes = SLACK * size * (tokens * numbers + matrix * ((not options.lora_rank) + 2 * (shards > 1)))
-        centred = size * matrix * (size < 4 and options.command != "reward")
-        arranged = min(size * (model.weights - matrix), ARRANGED_BYTES) * (
-            hardware.device.type == "cpu" and shards == 1
-        )
+        copied = (model.weights - matrix) * (shards == 1), matrix * (options.command != "reward")
+        arranged = sum(min(size * part, ARRANGED_BYTES) for part in copied) * (hardware.device.type == "cpu")
         room, each = cache_size(config, hardware.micro_tokens, size)
         sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
         merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")
-        return max(max(passes, sampling * isinstance(options, Online)) + centred + arranged, merging)
+        return max(max(passes, sampling * isinstance(options, Online)) + arranged, merging)
 
 
 def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimate:

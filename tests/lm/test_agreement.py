@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from align import lm
+from align.lm.budgets import micro_batches
 from align.records import Group, Reply
 from tests import tiny
 
@@ -136,3 +137,15 @@ def test_bf16_stays_close_when_logits_sit_far_from_zero(tmp_path):
     model.save_pretrained(tmp_path)
     exact, rounded = (tiny.policy(tmp_path, dtype=dtype)(GROUPS, "logp") for dtype in (torch.float32, torch.bfloat16))
     assert (exact.logp - rounded.logp)[exact.mask].abs().mean() < 0.03  # bf16 counts in halves near 100
+
+
+def test_a_model_that_is_probed_in_fp32_also_trains_in_bf16(folder):
+    policy = tiny.policy(folder, trainable=True, dtype=torch.bfloat16)
+    update = lm.update(lm.Optimiser(policy, torch.bfloat16, 1.0), GROUPS, "logp", lambda outputs, _: -outputs.logp)
+    assert update.outcome == "applied"
+    assert update.loss == pytest.approx(-float(tiny.policy(folder)(GROUPS, "logp").logp.sum()) / 28, rel=0.02)
+
+
+def test_a_long_shared_opening_does_not_let_a_pass_grow_without_bound(roles):
+    roles["logp"].micro_tokens, batch = 400, [Group([5] * 200 + [n], (Reply([7]),)) for n in range(60)]
+    assert 2 < max(len(part) for part, _ in micro_batches(roles["logp"], batch)) < 8

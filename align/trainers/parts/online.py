@@ -40,11 +40,12 @@ class OnlineTrainer(Trainer):
         data.require(training, options.data, ledger)
         self.picking, self.held_out = data.divide(held_out)
 
-        self.policy = self.load(lm.load_policy)
-        self.policy.temperature = options.temperature
-        self.reference = lm.reference_for(self.policy)
-        examples, shared = [p.example for p in training + held_out], self.policy.trunk if options.lora_rank else None
-        with seeded_torch(options.seed + 1, self.hardware.device):
+        with seeded_torch(options.seed, self.hardware.device):  # one stream for the new weights of every role
+            self.policy = lm.load_policy(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)
+            self.policy.temperature = options.temperature
+            self.reference = lm.reference_for(self.policy)
+            examples = [prompt.example for prompt in training + held_out]
+            shared = self.policy.trunk if options.lora_rank else None
             self.judges = load_judges(options, self.hardware, examples, objective.functions, shared)
             self.reward = self.judges["reward"]
             scorers = [scorer.model for judge in self.judges.values() for scorer in judge.scorers]
