@@ -31,7 +31,8 @@ def judge_reward_model(
 def _figures(comparisons: Sequence[Comparison], batch: PairBatch, scores: Tensor, loss: PairLoss) -> Metrics:
     """Ties count in the loss alone."""
     metrics: Metrics = {"pairs": len(batch.label), "accuracy": batch.accuracy(scores), "samples": []}
-    metrics["loss"] = float(batch.losses(loss, scores, slice(0, len(scores))).mean())
+    losses = batch.losses(loss, scores, slice(0, len(scores)))
+    metrics |= {"loss": float(losses.mean()), "loss_error": float(losses.std(correction=0)) / len(losses) ** 0.5}
     if metrics["accuracy"] is None:
         return metrics
     lengths = torch.tensor([len(reply.ids) for group in batch.groups for reply in group.replies])

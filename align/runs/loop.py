@@ -44,7 +44,10 @@ class Learner(Protocol):
     def step(self) -> Metrics: ...
 
     def validate(self) -> Metrics:
-        """On the held-out data that picks the best step, which is the one with the highest `score`. It may be empty."""
+        """On the held-out data that picks the best step. It may be empty.
+
+        That is the last step whose `score` is the highest so far, or within its own `leeway` of that.
+        """
 
     def evaluate(self) -> Metrics:
         """On the rest of the held-out data."""
@@ -167,8 +170,8 @@ class _Loop:
     def _validate(self) -> Metrics:
         found = self.learner.validate()
         self.progress.stopped = found.pop("stopped", self.progress.stopped)
-        if found and (score := found.pop("score")) >= self.progress.best_score:  # of equals, the later
-            self._keep_as_best(score)
+        if found and (score := found.pop("score")) >= self.progress.best_score - found.pop("leeway", 0.0):
+            self._keep_as_best(max(score, self.progress.best_score))
         return {f"eval_{name}": value for name, value in found.items()}
 
     def _keep_as_best(self, score: float) -> None:

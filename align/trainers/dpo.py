@@ -13,7 +13,7 @@ from torch import Tensor
 
 from align import data, lm
 from align.options import DPOOptions
-from align.records import Group, Reply
+from align.records import Group, Metrics, Reply
 from align.trainers.parts.offline import PairTrainer
 
 
@@ -32,6 +32,11 @@ class DPOTrainer(PairTrainer):
     def scoring(self, groups: Sequence[Group]) -> Callable[[lm.Outputs, slice], Tensor]:
         reference = self._reference_logp(groups)
         return lambda outputs, rows: self.beta * (outputs.logp.sum(1) - reference[rows])
+
+    def validate(self) -> Metrics:
+        """On people's preferences this loss moves by less than its noise, which must not throw later steps away."""
+        found = super().validate()
+        return found and found | {"leeway": found["loss_error"]}
 
     def _reference_logp(self, groups: Sequence[Group]) -> Tensor:
         keys = [[_key(group, reply) for reply in group.replies] for group in groups]

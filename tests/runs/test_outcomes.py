@@ -14,7 +14,7 @@ import align
 from align import UserError
 from align.options import PPOOptions
 from align.runs import trackers
-from align.trainers import PPOTrainer
+from align.trainers import DPOTrainer, PPOTrainer
 from tests import tiny
 
 PROMPTS = [{"prompt": f"film {n} is"} for n in range(60)]
@@ -51,6 +51,18 @@ def test_the_model_is_the_step_with_the_best_reward_net_of_kl_and_is_reported_on
     reported = {row["prompt"] for row in tiny.read_rows(Path("run/samples.jsonl")) if "held_out" in row}
     assert trainer.picking
     assert not reported & {prompt.example.prompt for prompt in trainer.picking + trainer.collector.prompts}
+
+
+@pytest.mark.parametrize(
+    ("losses", "best"), [((0.68, 0.689, 0.685), 3), ((0.68, 0.689, 0.698), 2), ((0.6, 0.7, 0.7), 1)]
+)
+def test_noise_in_dpos_held_out_loss_throws_no_later_step_away(base_model, monkeypatch, losses, best):
+    def judged(trainer, _):
+        return {"loss": losses[trainer.done - 1], "loss_error": 0.01, "accuracy": None, "pairs": 1}
+
+    monkeypatch.setattr(DPOTrainer, "_judge", judged)
+    summary = align.train_dpo(model=base_model, data=tiny.pairs(), eval_fraction=0.4, steps=3, eval_every=1)
+    assert summary["best_step"] == best
 
 
 def test_a_run_stops_past_its_kl_budget(base_model):

@@ -76,7 +76,7 @@ class PairTrainer(OfflineTrainer, ABC):
         if not self.picking:
             return {}
         found = self._judge(self.picking)
-        return {"score": -found["loss"], "loss": found["loss"], "accuracy": found["accuracy"]}
+        return {"score": -found["loss"]} | {name: found[name] for name in ("loss", "loss_error", "accuracy")}
 
     def evaluate(self) -> Metrics:
         return self._judge(self.held_out) if self.held_out else {}
