@@ -75,7 +75,7 @@ def test_looking_seldom_and_growing_the_cache_change_no_reply(chat_model, monkey
 
 @pytest.mark.parametrize("command", ["reward", "ppo"])
 def test_running_out_of_memory_halves_the_budget_and_changes_no_result(base_model, command, monkeypatch, capsys):
-    expected, trainer = (tiny.trainer(command, base_model, micro_tokens=64) for _ in range(2))
+    expected, trainer = (tiny.trainer(command, base_model, micro_tokens=128, batch_size=24) for _ in range(2))
     expected.step()
     hidden, calls = lm.Model.hidden, []
 
