@@ -1,10 +1,10 @@
 """Users' own functions: finding `file.py:function`, and passing it the arguments that it asks for by name."""
 
 import inspect
-import runpy
 import sys
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from align.errors import UserError, suggest
@@ -37,8 +37,11 @@ def load_function(name: str) -> Callable[..., Any]:
     if not file.is_file():
         raise UserError(f"{file}: no such file.")
     sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
+    module = ModuleType(f"align_user_{file.stem}")
+    sys.modules[module.__name__] = module  # so that the exit closes, and flushes, the files that it holds open
+    module.__file__, namespace = str(file), vars(module)
     try:
-        namespace = runpy.run_path(str(file), run_name=f"align_user_{file.stem}")
+        exec(compile(file.read_bytes(), str(file), "exec"), namespace)
     except Exception as error:
         raise UserError(f"{file} failed to load: {type(error).__name__}: {error}") from error
     if not callable(namespace.get(wanted)):

@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 USABLE = platform.machine().lower() in ("x86_64", "amd64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-LARGE = 2**22  # multiplications: below this, a call costs more than it saves
-FEWEST_ARRANGED = 2**16  # weights, for the same reason
+LARGE = 2**21  # multiplications: below this, a call costs more than it saves
+LARGE_RESULT = 2**14  # numbers, for the same reason
+FEWEST_ARRANGED = 2**16  # weights, likewise
 ARRANGED_BYTES = 2**30  # the most that is copied of a model's layers, and again of its output matrix
 
 
 def arrange(weight: Tensor) -> Tensor | None:
     """A copy in the order that oneDNN reads, where that pays. It does not follow later changes to the weight."""
-    if not (USABLE and weight.is_cpu and weight.numel() >= FEWEST_ARRANGED):
+    if not (USABLE and weight.is_cpu and weight.numel() >= FEWEST_ARRANGED and weight.nbytes <= ARRANGED_BYTES):
         return None
     if weight.dtype != torch.float32 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return None
@@ -27,8 +28,11 @@ def arrange(weight: Tensor) -> Tensor | None:
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    large = x.numel() * weight.shape[0] >= LARGE
-    return large and x.dtype == weight.dtype == torch.float32 and x.is_cpu and USABLE
+    return x.numel() * weight.shape[0] >= LARGE and _takes(x, weight)
+
+
+def _takes(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype == weight.dtype == torch.float32 and x.is_cpu and USABLE
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,19 +42,25 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, arranged: Tensor | None = None) -> Tensor:
+def rectified(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """relu(x @ weight.T + bias), where no gradient is needed. One pass over a large result, not three."""
+    if x.numel() // x.shape[-1] * weight.shape[0] >= LARGE_RESULT and _takes(x, weight):
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "relu", [], "")
+    return product(x, weight, bias).relu_()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias."""
-    if arranged is None and not _suits(x, weight):
+    if not _suits(x, weight):
         return F.linear(x, weight, bias)
-    read = weight if arranged is None else arranged
-    return _Linear.apply(x, weight, bias, read) if torch.is_grad_enabled() else product(x, read, bias)
+    return (_Linear.apply if torch.is_grad_enabled() else product)(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, read: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, read, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -60,4 +70,4 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:  # laid out as the weight is, or autograd would copy it
             sides = rows.T, x.reshape(-1, weight.shape[1]).T
             for_weight = linear(*sides) if weight.is_contiguous() else linear(*sides[::-1]).T
-        return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
+        return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

@@ -1,5 +1,6 @@
 """Settings of the whole process, which only the command line may change."""
 
+import atexit
 import gc
 
 from align.glibc import glibc
@@ -18,5 +19,9 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_less_often() -> None:
-    """Imports and rows of data make millions of objects, and no garbage. Python would search them again and again."""
+    """Imports and rows of data make millions of objects, and no garbage. Python would search them again and again.
+
+    At the exit it would take them all apart, for most of a second, unless they are frozen.
+    """
     gc.set_threshold(200_000, 50, 100)
+    atexit.register(gc.freeze)

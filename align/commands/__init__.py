@@ -1,6 +1,8 @@
 """A function for each command. Each takes the command's options as keywords, and `recipe`, a YAML file of them."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -28,4 +30,20 @@ FUNCTIONS = {
 
 def function(command: str) -> Callable[..., Any]:
     module, name = FUNCTIONS[command]
-    return getattr(import_module(f"align.commands.{module}"), name)
+    with _importing():
+        return getattr(import_module(f"align.commands.{module}"), name)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch and Transformers make a million objects as they load, and no garbage to search them for."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this marks every object as old, which is searched seldom
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()

@@ -5,6 +5,7 @@ leaves this package.
 """
 
 from align.lm.adapters import scorer_on
+from align.lm.budgets import tight_order
 from align.lm.loading import critic_from, load_policy, load_scorer, reference_for
 from align.lm.model import Model, Outputs, Trunk, Wanted
 from align.lm.optimiser import Optimiser
@@ -30,5 +31,6 @@ __all__ = [
     "sample",
     "save",
     "scorer_on",
+    "tight_order",
     "update",
 ]

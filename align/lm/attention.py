@@ -29,6 +29,14 @@ class Layer:
     softcap: float | None
     sinks: Tensor | None
 
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+
+def by_products(query: Tensor, keys: int) -> bool:
+    return query.is_cpu and query.dtype == torch.bfloat16 and keys <= PRODUCT_KEYS
+
 
 def causal_mask(
     query_positions: Int[Tensor, "rows queries"],
@@ -53,8 +61,7 @@ def attend(
     rows, heads, queries, size = query.shape
     key_heads, keys = key.shape[1:3]
     folded = (rows, key_heads, -1, size)  # query heads that share keys become rows of one product
-    products = query.is_cpu and (queries == 1 or (query.dtype == torch.bfloat16 and keys <= PRODUCT_KEYS))
-    if layer.softcap is None and layer.sinks is None and not products:
+    if layer.is_plain and not (by_products(query, keys) or (query.is_cpu and queries == 1)):
         if queries == 1:
             mixed = F.scaled_dot_product_attention(query.reshape(folded), key, value, mask, scale=layer.scale)
             return mixed.reshape(rows, heads, 1, -1)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from align.errors import OverBudget, is_out_of_memory
 from align.lm.model import Model
 from align.prefixes import shared_length
@@ -38,12 +40,11 @@ def micro_batches(
     logits = logit_cost(model.config) if keeps_logits else 0.0
     batch: list[Group] = []
     rows = width = 0
-    opening = shared_length([list(group.prompt) for group in groups]) if groups else 0  # laid out once a pass
+    opening = _opening(groups)
     packed_cost = float(opening)
     for group in groups:
         for piece in [group] if whole_groups else _pieces(group, model.micro_tokens, 1 + logits):
-            lengths = [len(reply.ids) for reply in piece.replies] or [0]
-            cost = len(piece.prompt) - opening * max(0, 1 - KEY_COST * (1 + len(lengths))) + sum(lengths) * (1 + logits)
+            lengths, cost = _lengths(piece), _packed_cost(piece, opening, logits)
             longest = len(piece.prompt) + max(lengths)
             padded_cost = (rows + len(lengths)) * max(width, longest) * (1 + logits)
             if batch and (padded_cost if model.windows is None else packed_cost + cost) > model.micro_tokens:
@@ -53,6 +54,34 @@ def micro_batches(
             rows, width, packed_cost = rows + len(lengths), max(width, longest), packed_cost + cost
     if batch:
         yield batch, slice(start, start + rows)
+
+
+def tight_order(model: Model, groups: Sequence[Group], keeps_logits: bool) -> list[int]:
+    """An order in which they take few micro-batches: from the largest down, each goes to the first that has room."""
+    logits, opening = logit_cost(model.config) if keeps_logits else 0.0, _opening(groups)
+    costs = [_packed_cost(group, opening, logits) for group in groups]
+    order = sorted(range(len(groups)), key=lambda index: -costs[index])
+    if model.windows is None:  # padding is least among neighbours in size
+        return order
+    room, chosen = np.full(len(groups), float(model.micro_tokens - opening)), {}
+    for index in order:
+        chosen[index] = first = int((room >= min(costs[index], model.micro_tokens - opening)).argmax())
+        room[first] -= costs[index]
+    return sorted(order, key=chosen.__getitem__)
+
+
+def _opening(groups: Sequence[Group]) -> int:
+    """The tokens that every prompt starts with, which are laid out once a pass."""
+    return shared_length([list(group.prompt) for group in groups]) if groups else 0
+
+
+def _lengths(group: Group) -> list[int]:
+    return [len(reply.ids) for reply in group.replies] or [0]
+
+
+def _packed_cost(group: Group, opening: int, logits: float) -> float:
+    lengths = _lengths(group)
+    return len(group.prompt) - opening * max(0, 1 - KEY_COST * (1 + len(lengths))) + sum(lengths) * (1 + logits)
 
 
 def _pieces(group: Group, budget: int, token_cost: float) -> Iterator[Group]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from align.products import ARRANGED_BYTES, arrange, linear
+from align.products import ARRANGED_BYTES, arrange, linear, product
 
 
 class _Arranging:
@@ -22,7 +22,7 @@ class _Arranging:
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.matrix(), self.bias, self.arranged)
+        return linear(x, self.matrix(), self.bias) if self.arranged is None else product(x, self.arranged, self.bias)
 
 
 class Linear(_Arranging, nn.Linear):
@@ -37,7 +37,7 @@ class TransposedLinear(_Arranging, Conv1D):
 
 @contextmanager
 def arranged(backbone: nn.Module) -> Iterator[None]:
-    """For work during which no weight changes."""
+    """For work that needs no gradient, and during which no weight changes."""
     layers, room = [layer for layer in backbone.modules() if isinstance(layer, _Arranging)], ARRANGED_BYTES
     try:
         for layer in layers:

@@ -90,6 +90,7 @@ def load_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options:
             attn_implementation="eager" if capped else None,
             trust_remote_code=pretrained.trusted,
             weights_only=True,
+            use_kernels=False,  # or it may fetch compiled layers from the hub
             output_loading_info=True,
             **options,
         )

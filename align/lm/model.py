@@ -1,7 +1,6 @@
 """A model in one role: a policy that gives log-probabilities, or a scorer that gives scores and values."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -13,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from align.hardware import Hardware
-from align.lm.kernels import arranged
 from align.lm.logprobs import OutputLayer, token_logprobs
 from align.lm.packed import Packed
 from align.lm.padded import Padded
@@ -67,10 +65,6 @@ class Trunk(nn.Module):
         self.active = adapter
         for layer in self.adapted:
             layer.set_adapter(adapter or [])
-
-    def unchanging(self) -> AbstractContextManager[None]:
-        """For passes between which no weight changes. A shard's weights are not there to be arranged."""
-        return nullcontext() if self.sharded else arranged(self.stock.base_model)
 
     def layers(self) -> list[nn.Module]:
         return [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -6,7 +6,6 @@ the root, and each reply from its prompt. A segment attends to itself and to the
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -14,21 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from align.lm.attention import UNSEEN, Layer, attend, causal_mask
+from align.lm.attention import Layer
+from align.lm.rectangles import Rectangles, Segment
 from align.prefixes import shared_length
 from align.records import Group, Ids
 
-# Segments share an attention call while that pads in fewer query-key pairs than this. On a GPU that means
-# one call a layer, unless the lengths are so unequal that padding would fill its memory.
-CALL_COST = {"cpu": 2**12, "cuda": 2**23}
 PIECE, PIECES = 144, 4  # a CPU takes a longer segment in pieces, so the early ones skip the keys that they cannot see
 TILE = 32  # a CPU multiplies a whole number of these rows up to a quarter faster
-
-
-@dataclass(frozen=True)
-class Segment:
-    own: range  # its places in the row
-    sees: list[int]  # the places of its whole path, in order: the root's first, its own last
 
 
 class Packed:
@@ -68,7 +59,7 @@ class Packed:
 
         self.ids, self.positions = tensor([self._ids]), tensor([self._positions])
         self.before, self.last = tensor(before), tensor([path[-1] for path in self.paths])
-        self._plan_calls(tensor, CALL_COST[device.type])
+        self._rectangles = Rectangles(self._segments, self._positions, device)
 
     def _add(self, ids: Ids, above: list[int]) -> list[int]:
         own = range(len(self._ids), len(self._ids) + len(ids))
@@ -81,59 +72,8 @@ class Packed:
                 self._segments.append(Segment(own[start:stop], path[: len(above) + stop]))
         return path
 
-    def _plan_calls(self, tensor: Callable[[Any], Tensor], call_cost: int) -> None:
-        """Gather segments of like size into rectangles, one for each attention call."""
-        query_places: list[int] = []
-        key_places: list[int] = []
-        back = np.zeros(len(self._ids), dtype=np.int64)
-        positions: list[int] = []  # each call's queries', then its keys'
-        shapes = []
-        for call in _calls(self._segments, call_cost):
-            queries, keys = max(len(s.own) for s in call), max(len(s.sees) for s in call)
-            start = len(query_places)
-            for segment in call:
-                back[segment.own.start : segment.own.stop] = range(
-                    len(query_places), len(query_places) + len(segment.own)
-                )
-                query_places += [*segment.own, *[segment.own[-1]] * (queries - len(segment.own))]
-                key_places += segment.sees + [0] * (keys - len(segment.sees))
-            positions += [self._positions[place] for place in query_places[start:]]
-            positions += [order if order < len(s.sees) else UNSEEN for s in call for order in range(keys)]
-            shapes += [(len(call), queries), (len(call), keys)]
-        parts = tensor(positions).split([rows * width for rows, width in shapes])
-        sides = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        self._rectangles = list(zip(sides[::2], sides[1::2], strict=True))
-        self._query_places, self._key_places, self._back = tensor(query_places), tensor(key_places), tensor(back)
-        self._masks: dict[int | None, list[Tensor]] = {}
-
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))  # [tokens, heads, size]
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # [tokens, heads, size]
         if self.on_keys is not None:
             self.on_keys(layer.index, key, value)
-        if layer.window not in self._masks:
-            self._masks[layer.window] = [causal_mask(q, k, layer.window, query.dtype) for q, k in self._rectangles]
-        # One gather and one split for all calls: a slice for each would cost a whole row of zeros in the backward pass.
-        queries = query.index_select(0, self._query_places).split([q.numel() for q, _ in self._rectangles])
-        keys, values = (
-            x.index_select(0, self._key_places).split([k.numel() for _, k in self._rectangles]) for x in (key, value)
-        )
-        mixed = []
-        for *parts, mask in zip(queries, keys, values, self._masks[layer.window], strict=True):
-            q, k, v = (part.unflatten(0, (len(mask), -1)).transpose(1, 2) for part in parts)
-            mixed.append(attend(layer, q, k, v, mask).transpose(1, 2).flatten(0, 1))
-        return torch.cat(mixed).index_select(0, self._back)[None]
-
-
-def _calls(segments: list[Segment], call_cost: int) -> list[list[Segment]]:
-    calls: list[list[Segment]] = []
-    queries = keys = 0
-    for segment in sorted(segments, key=lambda s: (len(s.own), len(s.sees)), reverse=True):
-        count, wider = len(calls[-1]) if calls else 0, max(keys, len(segment.sees))
-        padding = (count + 1) * queries * wider - count * queries * keys - len(segment.own) * len(segment.sees)
-        if calls and padding <= call_cost:
-            calls[-1].append(segment)
-            keys = wider
-        else:
-            calls.append([segment])
-            queries, keys = len(segment.own), len(segment.sees)
-    return calls
+        return self._rectangles.attend(layer, query, key, value)[None]

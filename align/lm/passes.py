@@ -38,8 +38,7 @@ def infer(model: Model, groups: Sequence[Group], wanted: Wanted, width: int | No
             model(IDLE, wanted)
         return parts
 
-    with model.trunk.unchanging():
-        return _joined(within_memory(model, passes), model.device)
+    return _joined(within_memory(model, passes), model.device)
 
 
 def update(
@@ -74,8 +73,7 @@ def update(
             (getattr(model(IDLE, wanted), wanted.split()[0]).sum() * 0).backward()
         return total, parts
 
-    with model.trunk.unchanging():
-        total, parts = within_memory(model, passes, undo=optimiser.discard)
+    total, parts = within_memory(model, passes, undo=optimiser.discard)
     total, outputs = processes.add_up(total), _joined(parts, model.device)
     if not allowed(outputs):
         optimiser.discard()

@@ -17,6 +17,8 @@ from align import processes
 from align.errors import UserError
 from align.lm.budgets import cache_size, within_memory
 from align.lm.decoding import Decoding
+from align.lm.kernels import arranged
+from align.lm.logprobs import OutputLayer
 from align.lm.model import Model
 from align.lm.sharding import gathered
 from align.pretrained import quietly
@@ -85,7 +87,7 @@ def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Stop) -
     own = processes.share([1] * len(prompts))
     rows = [prompt for prompt in prompts[own] for _ in range(group_size)]
     work = partial(_sample, model, rows, uniforms[own].flatten(0, 1).to(model.device), stop)
-    with gathered(model.trunk), model.trunk.unchanging():
+    with gathered(model.trunk):
         parts = processes.gather(within_memory(model, lambda: model.trunk(work, model.adapter)))
     replies, logp = [reply for part, _ in parts for reply in part], torch.cat([part for _, part in parts])
     lengths = torch.tensor([len(reply.ids) for reply in replies])
@@ -103,11 +105,13 @@ def _sample(model: Model, prompts: list[Ids], uniforms: Tensor, stop: Stop) -> t
     replies: dict[int, Reply] = {}
     logp = torch.zeros_like(uniforms)
     budget, _ = cache_size(model.config, model.micro_tokens, model.trunk.dtype.itemsize)
-    for wave in _waves([len(prompt) + uniforms.shape[1] for prompt in prompts], budget):
-        draws = _Draws(uniforms[wave], stop, greedy=model.temperature == 0)
-        (_padded if model.windows is None else _packed)(model, [prompts[row] for row in wave], draws)
-        replies |= {row: Reply(ids, ended) for row, ids, ended in zip(wave, draws.ids, draws.ended, strict=True)}
-        logp[wave] = draws.logp
+    decode, output = _padded if model.windows is None else _packed, model.output_layer().arranged()
+    with arranged(model.backbone.base_model):
+        for wave in _waves([len(prompt) + uniforms.shape[1] for prompt in prompts], budget):
+            draws = _Draws(uniforms[wave], stop, greedy=model.temperature == 0)
+            decode(model, output, [prompts[row] for row in wave], draws)
+            replies |= {row: Reply(ids, ended) for row, ids, ended in zip(wave, draws.ids, draws.ended, strict=True)}
+            logp[wave] = draws.logp
     return [replies[row] for row in range(len(prompts))], logp.cpu()
 
 
@@ -121,8 +125,8 @@ def _waves(sizes: list[int], budget: int) -> Iterator[list[int]]:
 
 
 @torch.inference_mode()
-def _packed(model: Model, prompts: list[Ids], draws: _Draws) -> None:
-    decoding, output = Decoding(model, prompts, draws.uniforms.shape[1]), model.output_layer()
+def _packed(model: Model, output: OutputLayer, prompts: list[Ids], draws: _Draws) -> None:
+    decoding = Decoding(model, prompts, draws.uniforms.shape[1])
     states = decoding.read_prompts()
     while True:
         tokens = draws.draw(output.finish(output.project(states))[0])
@@ -136,9 +140,9 @@ def _packed(model: Model, prompts: list[Ids], draws: _Draws) -> None:
         states = decoding.read(tokens)
 
 
-def _padded(model: Model, prompts: list[Ids], draws: _Draws) -> None:
+def _padded(model: Model, output: OutputLayer, prompts: list[Ids], draws: _Draws) -> None:
     """Stock `generate` runs the model and whatever cache it has, and is left no choice but the tokens that we draw."""
-    width, output = max(map(len, prompts)), model.output_layer()
+    width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
 

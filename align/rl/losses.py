@@ -13,14 +13,16 @@ Pairs = Float[Tensor, "*pairs"]
 
 
 def clipped_surrogate(log_ratio: Steps, advantages: Steps, clip: float = 0.2) -> Steps:
-    """PPO's policy loss, -min(rA, clip(r, 1 - ε, 1 + ε)A) (Schulman et al. 2017, eq. 7)."""
-    ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    """PPO's policy loss, -min(rA, clip(r, 1 - ε, 1 + ε)A) (Schulman et al. 2017, eq. 7).
+
+    For either sign of A that is -min(rA, A + ε|A|), whose gradient takes fewer steps to find.
+    """
+    return -(log_ratio.exp() * advantages).clamp(max=advantages.add(advantages.abs(), alpha=clip))
 
 
 def value_loss(values: Steps, returns: Steps, old_values: Steps | None = None, clip: float | None = None) -> Steps:
     """½(V - G)². With `clip`, a value gains nothing by moving further than that from its old one."""
-    loss = (values - returns).square()
+    loss = F.mse_loss(values, returns, reduction="none")
     if clip is not None and old_values is not None:
         held = old_values + (values - old_values).clamp(-clip, clip)
         loss = torch.maximum(loss, (held - returns).square())

@@ -13,11 +13,15 @@ Flags = Bool[Tensor, "*batch time"]
 
 
 def discounted_returns(rewards: Steps, ends: Flags, gamma: float) -> Steps:
-    """G_t = r_t + γ G_{t+1}, starting afresh after each step marked in `ends`."""
-    returns, following = torch.empty_like(rewards), rewards.new_zeros(rewards.shape[:-1])
-    for t in reversed(range(rewards.shape[-1])):
-        following = rewards[..., t] + gamma * following.masked_fill(ends[..., t], 0.0)
-        returns[..., t] = following
+    """G_t = r_t + γ G_{t+1}, starting afresh after each step marked in `ends`.
+
+    Each round doubles the `span` of steps that every sum covers, so there are log₂ T rounds.
+    """
+    returns, ended, span = rewards.clone(), ends.clone(), 1
+    while span < rewards.shape[-1]:
+        returns[..., :-span] += gamma**span * returns[..., span:].masked_fill(ended[..., :-span], 0.0)
+        ended[..., :-span] = ended[..., :-span] | ended[..., span:]
+        span *= 2
     return returns
 
 

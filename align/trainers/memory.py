@@ -132,7 +132,7 @@ class Sizing:
         room, each = cache_size(config, hardware.micro_tokens, size)
         sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
         merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")
-        return max(max(passes, sampling * isinstance(options, Online)) + arranged, merging)
+        return max(passes, sampling * isinstance(options, Online) + arranged, merging)
 
 
 def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimate:

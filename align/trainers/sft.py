@@ -21,6 +21,7 @@ class SFTTrainer(OfflineTrainer):
 
     def step(self) -> Metrics:
         groups = [self.training[item].group for item, _ in self.stream.batch(self.done)]
+        groups = [groups[index] for index in lm.tight_order(self.policy, groups, keeps_logits=True)]
         self.optimiser.set_rate(self.rate)
         return self.close_step(lm.update(self.optimiser, groups, "logp", lambda outputs, _: -outputs.logp))
 

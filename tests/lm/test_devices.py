@@ -5,7 +5,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from align import lm
-from align.lm import decoding, packed, probe, sampler
+from align.lm import decoding, probe, rectangles, sampler
 from align.products import linear
 from align.records import Group, Reply
 from tests import tiny
@@ -21,7 +21,7 @@ def on_a_fake_gpu(chat_model, monkeypatch):
 
     A CPU build of torch cannot index even a fake CUDA tensor, so the meta device stands in, with CUDA's settings.
     """
-    for settings in (packed.CALL_COST, decoding.COLUMNS_AHEAD, sampler.TOKENS_BETWEEN_LOOKS):
+    for settings in (rectangles.CALL_COST, decoding.COLUMNS_AHEAD, sampler.TOKENS_BETWEEN_LOOKS):
         monkeypatch.setitem(settings, "meta", settings["cuda"])
     monkeypatch.setattr(probe, "use_fast_rotary", lambda _: None)
     monkeypatch.setattr(probe, "plain_last_block", lambda _: None)
@@ -41,8 +41,8 @@ def on_a_fake_gpu(chat_model, monkeypatch):
 
 
 def test_a_pass_stays_on_the_gpu_never_waits_for_it_and_attends_once_a_layer(on_a_fake_gpu, monkeypatch):
-    calls, attend = [], packed.attend
-    monkeypatch.setattr(packed, "attend", lambda layer, *rest: calls.append(layer.index) or attend(layer, *rest))
+    calls, attend = [], rectangles.attend
+    monkeypatch.setattr(rectangles, "attend", lambda layer, *rest: calls.append(layer.index) or attend(layer, *rest))
     outputs = on_a_fake_gpu(GROUPS, "logp and entropy")
     assert {x.device.type for x in (outputs.logp, outputs.entropy, outputs.mask)} == {"meta"}
     assert calls == [0, 1]

@@ -24,7 +24,7 @@ from align.records import Metrics
 from align.seeds import generator, seeded_torch
 
 FORMAT = 1
-ONE_THREAD = 100_000  # weights in a layer: with no more, a second thread costs more than it saves
+ONE_THREAD = 50_000  # weights in a layer: with no more, a second thread costs more than it saves
 SIDE_BY_SIDE = 20  # episodes, in evaluation
 LONGEST_EPISODE = 2_000  # steps in evaluation, where an environment has no limit of its own
 

@@ -8,27 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from align.products import product
+from align.products import linear, product, rectified
 
 NARROW = 16  # inputs: with fewer, a weight's gradient is found faster as its transpose
 
 
-def _tanh_(x: Tensor) -> Tensor:
-    """On a CPU, NumPy's takes a tenth of the time of torch's."""
-    if not x.is_cpu:
+def _squashed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """On a CPU, NumPy's tanh takes a tenth of the time of torch's."""
+    if not (x := product(x, weight, bias)).is_cpu:
         return x.tanh_()
     np.tanh(array := x.numpy(), out=array)
     return x
 
 
 class Activation(NamedTuple):
-    in_place: Callable[[Tensor], Tensor]
+    layer: Callable[[Tensor, Tensor, Tensor], Tensor]  # of the input, a matrix and a bias
     backward: Callable[[Tensor, Tensor], Tensor]  # from the output's gradient and the output
 
 
 ACTIVATIONS: dict[type[nn.Module], Activation] = {
-    nn.ReLU: Activation(Tensor.relu_, lambda gradient, y: torch.ops.aten.threshold_backward.default(gradient, y, 0)),
-    nn.Tanh: Activation(_tanh_, torch.ops.aten.tanh_backward.default),
+    nn.ReLU: Activation(rectified, lambda gradient, y: torch.ops.aten.threshold_backward.default(gradient, y, 0)),
+    nn.Tanh: Activation(_squashed, torch.ops.aten.tanh_backward.default),
 }
 
 
@@ -40,9 +40,9 @@ class Layers(nn.Sequential):
     def forward(self, x: Tensor, held: bool = False) -> Tensor:
         """With `held`, no gradient is found for the linear layers' weights."""
         recording = torch.is_grad_enabled()
-        if recording and self.twice:
+        if recording and self.twice and not held:
             for layer in self._leaves():
-                x = layer(x)
+                x = linear(x, layer.weight, layer.bias) if isinstance(layer, nn.Linear) else layer(x)
             return x
         for run in self._runs:
             if not isinstance(run, _Run):
@@ -82,8 +82,8 @@ class _Run(NamedTuple):
         """The input, and every layer's output."""
         found = [x]
         for place, kind in enumerate(self.activations):
-            x = product(x, self.weights[2 * place], self.weights[2 * place + 1])
-            found.append(x if kind is None else ACTIVATIONS[kind].in_place(x))
+            layer = product if kind is None else ACTIVATIONS[kind].layer
+            found.append(layer(found[-1], self.weights[2 * place], self.weights[2 * place + 1]))
         return found
 
 

@@ -56,7 +56,7 @@ class Critics(nn.Module):
     def forward(self, observations: Tensor, actions: Tensor, first: int | None = None, held: bool = False) -> Tensor:
         """[critics, batch], of all or the `first` few. They are `held` where only the actor is to learn."""
         x = torch.cat([self.encoder.forward(observations), actions], 1)
-        return torch.cat([critic.forward(x, held) for critic in islice(self.each, first)], 1).t()
+        return torch.stack([critic.forward(x, held).squeeze(1) for critic in islice(self.each, first)])
 
     def loss(self, observations: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
         values = self(observations, actions)

@@ -70,7 +70,9 @@ class PairTrainer(OfflineTrainer, ABC):
         for item, parts in groupby(self.stream.batch(self.done), key=lambda pair: pair[0]):
             whole = self.training[item]
             comparisons.append(replace(whole, preferences=tuple(whole.preferences[part] for _, part in parts)))
-        return PairBatch.of(comparisons, self.hardware.device)
+        groups = PairBatch.of(comparisons, self.hardware.device).groups
+        order = lm.tight_order(self.optimiser.model, groups, keeps_logits=self.wanted == "logp")
+        return PairBatch.of([comparisons[index] for index in order], self.hardware.device)
 
     def validate(self) -> Metrics:
         if not self.picking:
