@@ -38,8 +38,9 @@ def load_function(name: str) -> Callable[..., Any]:
         raise UserError(f"{file}: no such file.")
     sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
     module = ModuleType(f"align_user_{file.stem}")
-    sys.modules[module.__name__] = module  # so that the exit closes, and flushes, the files that it holds open
     module.__file__, namespace = str(file), vars(module)
+    # Python's exit closes the files of a module that is still alive. Of one that is garbage, it drops what they buffer.
+    sys.modules[module.__name__] = namespace["__self__"] = module
     try:
         exec(compile(file.read_bytes(), str(file), "exec"), namespace)
     except Exception as error:

@@ -20,6 +20,7 @@ class Hardware:
     micro_tokens: int
     shard: bool = False  # weights are divided among the processes
     cuda_graphs: bool = False
+    auto_precision: bool = False  # a model that bf16 would spoil takes fp32
 
     @classmethod
     def of(cls, options: Engine) -> "Hardware":
@@ -30,7 +31,8 @@ class Hardware:
             device = processes.join().device if device.type == "cuda" else device
         bf16 = _fast_bf16(device) if options.precision == "auto" else options.precision == "bf16"
         tokens = options.micro_tokens or (1024 if device.type == "cpu" else 4096)
-        return cls(device, torch.bfloat16 if bf16 else torch.float32, tokens, cuda_graphs=options.cuda_graphs)
+        dtype, auto = torch.bfloat16 if bf16 else torch.float32, options.precision == "auto"
+        return cls(device, dtype, tokens, cuda_graphs=options.cuda_graphs, auto_precision=auto)
 
     def memory(self) -> int:
         """The bytes that a run may use: what is free on a GPU, or this process's share of a machine's."""

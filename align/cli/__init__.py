@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from align import commands, processes
-from align.cli.allocator import collect_garbage_less_often, keep_freed_memory
+from align.cli.allocator import collect_garbage_less_often, keep_freed_memory, never_collect_imports
 from align.cli.parser import parse
 from align.cli.results import show
 from align.errors import UserError, first_line, is_out_of_memory
@@ -20,10 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         kind, given = parse(sys.argv[1:] if arguments is None else arguments)
         options = None if kind is RunOptions else resolve(kind, given)  # a slip is refused before torch loads
-        if arguments is None:  # the process is ours
+        if ours := arguments is None:  # the process
             keep_freed_memory()
             collect_garbage_less_often()
-        result = commands.function(kind.command)(**given)
+        command = commands.function(kind.command)
+        if ours:
+            never_collect_imports()
+        result = command(**given)
         show(options, result)
         return 0 if getattr(result, "passed", True) else 1
     except UserError as error:

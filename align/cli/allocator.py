@@ -1,6 +1,5 @@
 """Settings of the whole process, which only the command line may change."""
 
-import atexit
 import gc
 
 from align.glibc import glibc
@@ -19,9 +18,10 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_less_often() -> None:
-    """Imports and rows of data make millions of objects, and no garbage. Python would search them again and again.
-
-    At the exit it would take them all apart, for most of a second, unless they are frozen.
-    """
+    """Imports and rows of data make millions of objects, and no garbage. Python would search them again and again."""
     gc.set_threshold(200_000, 50, 100)
-    atexit.register(gc.freeze)
+
+
+def never_collect_imports() -> None:
+    """Or the exit spends most of a second on them. Call it before a user's code loads, whose files must be closed."""
+    gc.freeze()

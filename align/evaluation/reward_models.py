@@ -32,14 +32,15 @@ def _figures(comparisons: Sequence[Comparison], batch: PairBatch, scores: Tensor
     """Ties count in the loss alone."""
     metrics: Metrics = {"pairs": len(batch.label), "accuracy": batch.accuracy(scores), "samples": []}
     losses = batch.losses(loss, scores, slice(0, len(scores)))
-    metrics |= {"loss": float(losses.mean()), "loss_error": float(losses.std(correction=0)) / len(losses) ** 0.5}
+    prompts = torch.tensor([hash(tuple(c.group.prompt)) for c in comparisons for _ in c.preferences])
+    metrics |= {"loss": float(losses.mean()), "loss_error": rl.standard_error(losses, prompts) or 0.0}
     if metrics["accuracy"] is None:
         return metrics
     lengths = torch.tensor([len(reply.ids) for group in batch.groups for reply in group.replies])
     right, shorter_wins = (batch.leads(scores).sign() + 1) / 2, batch.leads(lengths) < 0
-    prompts = [hash(tuple(c.group.prompt)) for c in comparisons for p in c.preferences if p.probability != 0.5]
+    prompts = prompts[batch.label != 0.5]
     return metrics | {
-        "accuracy_interval": rl.share_interval(right, prompts if len(set(prompts)) > 1 else range(len(prompts))),
+        "accuracy_interval": rl.share_interval(right, prompts if len(prompts.unique()) > 1 else range(len(prompts))),
         "longer_reply_accuracy": batch.accuracy(lengths),
         "shorter_wins_pairs": int(shorter_wins.sum()),
         "shorter_wins_accuracy": float(right[shorter_wins].mean()) if shorter_wins.any() else None,

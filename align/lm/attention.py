@@ -5,6 +5,7 @@ layer, and `attend`, which takes [batch, heads, tokens, size] tensors and return
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-IMPLEMENTATION = "align_layout"
+IMPLEMENTATION, UNROUNDED = "align_layout", "align_layout_unrounded"
 # On a CPU, in bf16 or for one query, two products and a softmax beat the fused kernel. But their scores take memory.
 PRODUCT_KEYS = 1536
 UNSEEN = 2**40  # the position of padding: later than every query
@@ -28,14 +29,16 @@ class Layer:
     window: int | None
     softcap: float | None
     sinks: Tensor | None
+    unrounded: bool = False  # its scores are too large to be held in bf16
 
     @property
     def is_plain(self) -> bool:
         return self.softcap is None and self.sinks is None
 
-
-def by_products(query: Tensor, keys: int) -> bool:
-    return query.is_cpu and query.dtype == torch.bfloat16 and keys <= PRODUCT_KEYS
+    def suits_products(self, query: Tensor, queries: int, keys: int) -> bool:
+        if query.dtype != torch.bfloat16:
+            return query.is_cpu and queries == 1
+        return query.is_cpu and not self.unrounded and (queries == 1 or keys <= PRODUCT_KEYS)
 
 
 def causal_mask(
@@ -61,7 +64,7 @@ def attend(
     rows, heads, queries, size = query.shape
     key_heads, keys = key.shape[1:3]
     folded = (rows, key_heads, -1, size)  # query heads that share keys become rows of one product
-    if layer.is_plain and not (by_products(query, keys) or (query.is_cpu and queries == 1)):
+    if layer.is_plain and not layer.suits_products(query, queries, keys):
         if queries == 1:
             mixed = F.scaled_dot_product_attention(query.reshape(folded), key, value, mask, scale=layer.scale)
             return mixed.reshape(rows, heads, 1, -1)
@@ -88,14 +91,16 @@ def _attention(
     attention_mask: Tensor | None,
     *,
     layout: Any,
+    unrounded: bool = False,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     index: Any = module.layer_idx
-    layer = Layer(index, scaling or query.shape[-1] ** -0.5, layout.windows[index], softcap, s_aux)
+    layer = Layer(index, scaling or query.shape[-1] ** -0.5, layout.windows[index], softcap, s_aux, unrounded)
     return layout.attend(layer, query, key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(UNROUNDED, partial(_attention, unrounded=True))

@@ -1,5 +1,6 @@
 """Loading weights into a role. One that is to be trained whole loads in fp32, and its `Optimiser` lowers that."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,9 @@ def load_policy(pretrained: Pretrained, hardware: Hardware, trainable: bool = Fa
     if not getattr(trunk.stock.config, "is_decoder", True) and hasattr(trunk.stock.base_model, "encoder"):
         raise UserError(f"{pretrained.name} is an encoder, and cannot write replies.")
     model = _probed(Model(trunk), aloud=True)
+    if finer := _finer(trunk):
+        del model, trunk
+        return load_policy(pretrained, finer, trainable, rank)
     return _to_train(model, "policy", rank) if trainable else model
 
 
@@ -48,6 +52,9 @@ def load_scorer(pretrained: Pretrained, hardware: Hardware, trainable: bool = Fa
     elif "score.weight" in missing:
         nn.init.zeros_(head.weight)
     model = _probed(Model(trunk, head), aloud=True)
+    if finer := _finer(trunk):
+        del model, trunk
+        return load_scorer(pretrained, finer, trainable, rank)
     if head is not None:
         head.float()
     return _to_train(model, "reward", rank, [f"backbone.{name}" for name in on_top]) if trainable else model
@@ -116,6 +123,14 @@ def _probed(model: Model, aloud: bool = False) -> Model:
     if reason and aloud:
         say(f"{model.trunk.pretrained.name} runs on padded batches: {reason}.")
     return model
+
+
+def _finer(trunk: Trunk) -> Hardware | None:
+    """What to load it again for, if the precision was left to us and bf16 would spoil its results."""
+    if not (trunk.fragile and trunk.hardware.auto_precision and trunk.hardware.dtype == torch.bfloat16):
+        return None
+    say(f"{trunk.pretrained.name} runs in fp32: its attention scores are too large for bf16.")
+    return replace(trunk.hardware, dtype=torch.float32)
 
 
 def _to_train(model: Model, role: str, rank: int | None, heads: list[str] | None = None) -> Model:

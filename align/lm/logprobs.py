@@ -34,7 +34,7 @@ class OutputLayer:
 
     @cached_property
     def matrix(self) -> Tensor | None:
-        """What is multiplied. Softmax ignores a shift, and bf16 is precise only near zero: GPT-2's logits sit near -100."""
+        """Softmax ignores a shift, and bf16 is precise only near zero: GPT-2's logits sit near -100."""
         if self.weight is None:
             return None
         weight = self.weight.detach()

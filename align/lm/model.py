@@ -49,6 +49,7 @@ class Trunk(nn.Module):
         self.size: int = stock.num_parameters()
         self.windows: tuple[int | None, ...] | None = None
         self.far_logits = False  # they sit far from zero, where bf16 is coarse
+        self.fragile = False  # rounding its attention's keys to bf16 changes its results by much
         self.needed: NeededRows | None = None
         self.sharded = False
         self.untied: list[Tensor] = []  # another name for an output matrix that is also the embedding, if it trains

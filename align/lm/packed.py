@@ -18,7 +18,7 @@ from align.lm.rectangles import Rectangles, Segment
 from align.prefixes import shared_length
 from align.records import Group, Ids
 
-PIECE, PIECES = 144, 4  # a CPU takes a longer segment in pieces, so the early ones skip the keys that they cannot see
+PIECE, PIECES = 192, 4  # a CPU takes a longer segment in pieces, so the early ones skip the keys that they cannot see
 TILE = 32  # a CPU multiplies a whole number of these rows up to a quarter faster
 
 

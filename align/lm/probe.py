@@ -1,17 +1,21 @@
-"""Deciding, at load, whether a model can take the packed layout."""
+"""Deciding, at load, whether a model can take the packed layout, and how it bears bf16."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from align.lm.attention import IMPLEMENTATION
+from align.lm.attention import IMPLEMENTATION, UNROUNDED, Layer
 from align.lm.model import Model
 from align.lm.packed import Packed
 from align.lm.shortcuts import NeededRows, plain_last_block, use_fast_rotary
 from align.records import Group, Reply
 
 FAR = 16  # from zero, for the mean logit: beyond this, bf16 counts in eighths or worse
+LARGE_SCORE = 2**10  # for |q||k|, scaled. GPT-2 and SmolLM2 stay under 250, and Pythia passes 50,000
+FRAGILE = (
+    0.1  # of the hidden states' spread. A jolt moves GPT-2's and SmolLM2's by under 0.05, and Pythia's by 0.2 to 0.6
+)
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
 
 
@@ -44,6 +48,21 @@ def _windows(config: Any) -> tuple[int | None, ...] | None:
     return tuple(by_type[kind] for kind in types) if set(types) <= set(by_type) else None
 
 
+class _Watched(Packed):
+    """Notes how large each layer's scores can be. It moves each number of a key by up to `jolt` of itself."""
+
+    def __init__(self, group: Group, windows: tuple[int | None, ...], device: torch.device) -> None:
+        super().__init__([group], windows, device, whole=True)
+        self.scores: list[tuple[int, float]] = []
+        self.jolt = 0.0
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        longest = query.float().norm(dim=-1).max() * key.float().norm(dim=-1).max()
+        self.scores.append((layer.index, float(longest) * layer.scale))
+        noise = torch.arange(key.numel(), device=key.device).view(key.shape).square().sin()
+        return super().attend(layer, query, (key * (1 + self.jolt * noise)).to(key.dtype), value)
+
+
 @torch.no_grad()
 def _disagreement(model: Model, windows: tuple[int | None, ...]) -> str | None:
     ids = torch.randint(model.config.vocab_size, (4, 3), generator=torch.Generator().manual_seed(0)).tolist()
@@ -52,14 +71,20 @@ def _disagreement(model: Model, windows: tuple[int | None, ...]) -> str | None:
     stock = model.backbone if model.head is None else model.backbone.base_model
     expected = stock(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)[0]
 
-    model.trunk.windows, model.backbone.config._attn_implementation = windows, IMPLEMENTATION
+    model.trunk.windows, model.backbone.config._attn_implementation = windows, UNROUNDED
     if model.trunk.hardware.device.type == "cpu":
         use_fast_rotary(model.backbone)
-    layout, layers = Packed([group], windows, model.device, whole=True), []
-    layout.on_keys = lambda layer, *_: layers.append(layer)
+    layout = _Watched(group, windows, model.device)
     found = model.hidden(layout.ids, layout.positions, layout)[0, torch.tensor(layout.paths)]
-    if layers != list(range(len(windows))):
+    if [index for index, _ in layout.scores] != list(range(len(windows))):
         return "not every layer calls the attention function once"
+    if max(score for _, score in layout.scores) <= LARGE_SCORE:
+        model.backbone.config._attn_implementation = IMPLEMENTATION
+    else:
+        layout.jolt = torch.finfo(torch.bfloat16).eps
+        jolted = model.hidden(layout.ids, layout.positions, layout)[0, torch.tensor(layout.paths)]
+        centre = found.float().mean((0, 1))
+        model.trunk.fragile = _error(jolted - centre, found - centre) > FRAGILE
     if model.head is None:
         output = model.output_layer()
         found = output.finish(output.project(found))[0]

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from align.lm.attention import UNSEEN, Layer, attend, by_products, causal_mask
+from align.lm.attention import UNSEEN, Layer, attend, causal_mask
 
 # Segments share a call while that pads in fewer query-key pairs than this. On a GPU that means one call a layer,
 # unless the lengths are so unequal that padding would fill its memory.
-CALL_COST = {"cpu": 2**12, "cuda": 2**23}
+CALL_COST = {"cpu": 2**13, "cuda": 2**23}
 KEY_TILE = 32  # a CPU's softmax is twice as fast over whole vectors
 
 
@@ -50,7 +50,7 @@ class Rectangles:
         masks, (there, back) = self._masks(layer.window, query.dtype), self._query_rows(heads)
         rows = _Moved.apply(query.flatten(0, 1), there, back)
         gathered = [rows, *(x.flatten(0, 1).index_select(0, self._key_rows(key_heads)) for x in (key, value))]
-        if layer.is_plain and by_products(query, max(mask.shape[3] for mask in masks)):
+        if layer.is_plain and layer.suits_products(query, tokens, max(mask.shape[3] for mask in masks)):
             mixed = _Products.apply(masks, heads, key_heads, layer.scale, *gathered)
         else:
             parts = map(_split, gathered, [masks] * 3, (heads, key_heads, key_heads), (2, 3, 3))

@@ -127,12 +127,12 @@ class Sizing:
             numbers = max(numbers, (numbers + config.vocab_size) / (1 + logit_cost(config)))
         matrix = config.vocab_size * config.hidden_size  # its gradient, and under sharding its gathered copy
         passes = SLACK * size * (tokens * numbers + matrix * ((not options.lora_rank) + 2 * (shards > 1)))
-        copied = (model.weights - matrix) * (shards == 1), matrix * (options.command != "reward")
-        arranged = sum(min(size * part, ARRANGED_BYTES) for part in copied) * (hardware.device.type == "cpu")
         room, each = cache_size(config, hardware.micro_tokens, size)
         sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
+        if hardware.device.type == "cpu":
+            sampling += sum(min(size * part, ARRANGED_BYTES) for part in (model.weights - matrix, matrix))
         merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")
-        return max(passes, sampling * isinstance(options, Online) + arranged, merging)
+        return max(passes, sampling * isinstance(options, Online), merging)
 
 
 def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimate:

@@ -60,7 +60,7 @@ def beside(mine: Figures, theirs: Figures | None, clock: str = "seconds") -> lis
 def training(name: str, work: Figures, facts: Figures, folder: Path, arguments: argparse.Namespace) -> list[str]:
     mine, extra = train(work, folder), []
     if arguments.sketch:
-        dtype = {"bf16": "bfloat16", "fp32": "float32"}[work["precision"]]
+        dtype = {"bf16": "bfloat16", "fp32": "float32"}[json.loads((folder / "work.json").read_bytes())["precision"]]
         extra.append(
             f"{execute(sys.executable, '-B', '-c', SKETCH, arguments.sketch, dtype, name)['seconds_per_step']:.2f}"
         )
@@ -163,7 +163,8 @@ def main() -> None:
                 given = (name, arguments.random or arguments.data, folder, *arguments.set)
                 facts = execute(sys.executable, HERE / "set_up.py", *given)
                 work = json.loads(Path(folder, "work.json").read_bytes())
-                print_row(f"`{name}`", *measure(name, work, facts, Path(folder), arguments))
+                asked = work | {"precision": facts["precision"]}  # the peers have no auto
+                print_row(f"`{name}`", *measure(name, asked, facts, Path(folder), arguments))
                 print(f"{name}: {work['precision']}, at most {facts['rate'] / 1e9:.0f} GFLOP/s", file=sys.stderr)
     for name in (name for name in arguments.workloads if name in OTHERS):
         script, *rest = ["agreement.py"] if name == "agreement" else ["sentiment.py", name, arguments.runs]

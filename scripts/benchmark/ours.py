@@ -59,7 +59,7 @@ def main(route: str, recipe: str) -> dict[str, Any]:
     if route == "api":
         align.run_recipe(recipe)
     else:
-        sys.argv[1:] = ["run", recipe]
+        sys.argv[1:] = [options["command"], "--recipe", recipe] if "to" in options else ["run", recipe]
         if align.cli.main():
             raise SystemExit(1)
     if not trains:

@@ -131,7 +131,7 @@ def main(workload: str, data: str, name: str, *changes: str) -> None:
         recipe(workload) | {k: yaml.safe_load(v) for k, v in (each.split("=") for each in changes)},
     )
     hardware = Hardware.of(Engine(precision=work.get("precision", "auto")))
-    work["precision"] = "bf16" if hardware.dtype == torch.bfloat16 else "fp32"
+    peers = {"precision": "bf16" if hardware.dtype == torch.bfloat16 else "fp32"}
     if data in tiny.REAL_SHAPES:
         work["model"] = str(tiny.write_real_shape(folder / "model", data))
     if work["command"] == "ppo" or workload in USING:
@@ -142,8 +142,8 @@ def main(workload: str, data: str, name: str, *changes: str) -> None:
     )
     with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in islice(rows_for(workload, work, data), wanted))
-    (folder / "work.json").write_text(json.dumps(work), encoding="utf-8")
-    print(json.dumps({"rate": matrix_rate(hardware)}))
+    (folder / "work.json").write_text(json.dumps(work | peers), encoding="utf-8")
+    print(json.dumps({"rate": matrix_rate(hardware), "precision": work.get("precision", "auto")}))
 
 
 if __name__ == "__main__":

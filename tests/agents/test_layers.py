@@ -43,6 +43,19 @@ def test_a_second_derivative_is_refused_unless_it_was_asked_for():
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -2 * layers[0].weight * layers(x) * slope)
 
 
+def test_second_derivatives_agree_with_torchs_at_sizes_that_onednn_takes():
+    torch.manual_seed(0)
+    parts, x = [nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)], torch.randn(600, 64)
+    ours, stock = Layers(*parts), copy.deepcopy(nn.Sequential(*parts))
+    ours.twice = True
+
+    def curvature(network):
+        slopes = torch.autograd.grad(network(x).square().mean(), list(network.parameters()), create_graph=True)
+        return torch.autograd.grad(sum(slope.sum() for slope in slopes), list(network.parameters()))
+
+    torch.testing.assert_close(curvature(ours), curvature(stock))
+
+
 def test_a_step_leaves_the_callers_threads_as_they_were():
     before = torch.get_num_threads()
     torch.set_num_threads(3)

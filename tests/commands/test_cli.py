@@ -22,6 +22,13 @@ def files(base_model):
     return lambda line: main([str(base_model) if word == "MODEL" else word for word in line.split()])
 
 
+def test_a_file_that_a_users_function_leaves_open_is_written_by_the_exit(files):
+    Path("noting.py").write_text("notes = open('notes.txt', 'w')\ndef note(response):\n    return notes.write('x')\n")
+    command = [sys.executable, "-m", "align", "score", "--reward", "noting.py:note", "--data", "pairs.jsonl"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert Path("notes.txt").read_text() == "x" * 40
+
+
 def test_from_prompts_to_a_better_model(files, capsys):
     for line in [
         "pairs --model MODEL --data pairs.jsonl --reward judge.py:length --max-new-tokens 4 "

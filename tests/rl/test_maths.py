@@ -27,6 +27,22 @@ def test_returns_start_afresh_at_each_end():
     assert returns.tolist() == [2, 2, 8, 8]
 
 
+@given(st.lists(st.tuples(st.floats(-5, 5), st.sampled_from([False] * 9 + [True])), max_size=70), st.floats(0, 1))
+def test_returns_keep_their_recurrence(rows, gamma):
+    expected = [0.0]
+    for reward, end in reversed(rows):
+        expected.insert(0, reward + (0 if end else gamma * expected[0]))
+    rewards, ends = tensor([r for r, _ in rows]), tensor([end for _, end in rows], dtype=torch.bool)
+    assert rl.discounted_returns(rewards, ends, gamma).tolist() == pytest.approx(expected[:-1], abs=1e-4)
+
+
+@given(st.floats(-3, 3), st.floats(-5, 5), st.floats(0, 1))
+def test_the_surrogate_is_the_papers(log_ratio, advantage, clip):
+    ratio = math.exp(log_ratio)
+    expected = -min(ratio * advantage, min(max(ratio, 1 - clip), 1 + clip) * advantage)
+    assert float(rl.clipped_surrogate(tensor(log_ratio), tensor(advantage), clip)) == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_cut_episode_bootstraps_and_an_ended_one_does_not():
     one, ten, zero = tensor([1.0]), tensor([10.0]), tensor([0.0])
     assert rl.gae(one, zero, ten, NO, YES, gamma=0.9)[1] == pytest.approx(10)

@@ -41,7 +41,7 @@ class Trainer:
     def make_optimiser(self, model: lm.Model) -> lm.Optimiser:
         if self.options.gradient_checkpointing:
             model.trunk.recompute_activations()
-        return lm.Optimiser(model, self.hardware.dtype, self.options.max_grad_norm)
+        return lm.Optimiser(model, model.trunk.hardware.dtype, self.options.max_grad_norm)
 
     @property
     def rate(self) -> float:
