@@ -132,7 +132,7 @@ class Engine(Loading):
     precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
     """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
     micro_tokens: int | None = Field(None, ge=1)
-    """Tokens in one pass. It sets memory use, not the result. Default: 1024 or 2048; on a GPU, what fits."""
+    """Tokens in one pass. It sets memory use, not the result. Default: 1024 to 2560; on a GPU, what fits."""
     cuda_graphs: bool = False
     """Replay each decoding step as one CUDA graph. This has never run on a GPU."""
 

@@ -1,4 +1,4 @@
-"""How much memory a run needs, from its models' configs alone, and the token budget that a GPU has room for."""
+"""How much memory a run needs, from its models' configs alone, and the token budget that there is room for."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +25,9 @@ GIB = 2**30
 RUNTIME = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}  # Python and torch; or CUDA's context and workspaces
 SLACK = 1.3  # what an allocator holds, for each byte that a pass asks for
 ERROR = 1.2  # a run is refused only when it is over by more than the estimate may be
-GPU_BUDGETS: tuple[int, ...] = (16384, 8192, 4096, 2048, 1024, 512)
+BUDGETS = {"cpu": (2560, 2048, 1024), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
+WORKING_SHARE = {"cpu": 1 / 3, "cuda": 1.0}  # of a run's memory. A CPU's is shared, and larger passes gain little
+WORKING = "passes, sampling or saving"
 REMEDIES: tuple[dict[str, Any], ...] = (
     {"micro_tokens": 256},
     {"gradient_checkpointing": True},
@@ -42,11 +44,6 @@ class Shape:
     head: int  # those of them in an output matrix of its own, which a scorer or critic does without
     widths: int  # the inputs and outputs of every linear layer: an adapter has this many weights for each rank
     context: int
-
-    @property
-    def is_small(self) -> bool:
-        """Its tokens keep so little that a CPU's pass can take twice as many."""
-        return self.config.num_hidden_layers * self.config.hidden_size <= 5000
 
     @classmethod
     def of(cls, pretrained: Pretrained) -> "Shape":
@@ -102,7 +99,7 @@ class Sizing:
             "trained weights": trained * (4 + copies),
             "gradients and optimiser": trained * 12,
             "frozen weights": frozen * size / shards,
-            "passes, sampling or saving": self._working(options, hardware, shards),
+            WORKING: self._working(options, hardware, shards),
             "runtime": RUNTIME[hardware.device.type],
         }
         return Estimate(hardware, parts)
@@ -136,13 +133,13 @@ class Sizing:
 
 
 def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimate:
-    """Without --micro-tokens, a GPU gets the largest budget that leaves a tenth of its free memory."""
+    """Without --micro-tokens, the largest budget that keeps to its share and leaves a tenth of the memory."""
     sizing, count = sizing or Sizing(options), processes.count()
     hardware = replace(Hardware.of(options), shard=options.shard and count > 1)
-    budgets = GPU_BUDGETS if hardware.device.type == "cuda" else (hardware.micro_tokens * (1 + sizing.model.is_small),)
-    budgets = (options.micro_tokens,) if options.micro_tokens else budgets
+    budgets = (options.micro_tokens,) if options.micro_tokens else BUDGETS[hardware.device.type]
     estimates = [sizing.estimate(options, replace(hardware, micro_tokens=tokens), count) for tokens in budgets]
-    return next((each for each in estimates if each.total <= 0.9 * hardware.memory()), estimates[-1])
+    share, room = WORKING_SHARE[hardware.device.type], 0.9 * hardware.memory()
+    return next((each for each in estimates if each.parts[WORKING] / share <= each.total <= room), estimates[-1])
 
 
 def plan(options: Offline | Online) -> Hardware:

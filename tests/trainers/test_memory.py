@@ -65,3 +65,10 @@ def test_a_gpus_budget_follows_its_free_memory_and_the_24_gb_recipe_fits(monkeyp
 def test_sharding_needs_several_processes(base_model):
     with pytest.raises(UserError, match="torchrun"):
         tiny.trainer("sft", base_model, shard=True)
+
+
+def test_a_cpu_takes_larger_passes_only_where_they_add_little_to_a_run(monkeypatch):
+    monkeypatch.setattr(Hardware, "memory", lambda _: 64 * 2**30)
+    given = tiny.online(tiny.write_real_shape(Path("large"), "0.5B", weights=False), precision="bf16", device="cpu")
+    whole, adapted = (memory.plan(PPOOptions(**given, lora_rank=rank)).micro_tokens for rank in (None, 16))
+    assert (whole, adapted) == (2560, 1024)
