@@ -1,6 +1,7 @@
 """Settings of the whole process, which only the command line may change."""
 
 import gc
+import os
 
 from align.glibc import glibc
 
@@ -9,7 +10,10 @@ def keep_freed_memory() -> None:
     """Stop glibc from handing big blocks back to the kernel: touching them again costs a page fault every 4 KiB.
 
     Its lists of small blocks are turned off too. Those never merge, and so keep freed big ones from being reused.
+    oneDNN keeps a kernel for each shape of product, wherever there is room, which does the same. So it may keep fewer.
     """
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):  # torch's, and its own
+        os.environ.setdefault(cache, "256")
     if libc := glibc():
         m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
         libc.mallopt(m_mxfast, 0)

@@ -14,6 +14,7 @@ from align.lm.attention import UNSEEN, Layer, attend, causal_mask
 # Segments share a call while that pads in fewer query-key pairs than this. On a GPU that means one call a layer,
 # unless the lengths are so unequal that padding would fill its memory.
 CALL_COST = {"cpu": 2**13, "cuda": 2**23}
+MOST_CALLS = 48  # a CPU compiles four kernels for the gradient of each, and all must stay in oneDNN's cache
 KEY_TILE = 32  # a CPU's softmax is twice as fast over whole vectors
 
 
@@ -70,7 +71,7 @@ def _calls(segments: list[Segment], call_cost: int) -> list[list[Segment]]:
         else:
             calls.append([segment])
             queries, keys = len(segment.own), segment.keys
-    return calls
+    return calls if len(calls) <= MOST_CALLS else _calls(segments, 2 * call_cost)
 
 
 def _padded(places: Sequence[Sequence[int]], width: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers.models.cohere import modeling_cohere
 
 from align import lm, products
-from align.lm import attention, logprobs, shortcuts
+from align.lm import attention, logprobs, rectangles, shortcuts
 from align.lm.budgets import micro_batches
 from align.records import Group, Reply
 from tests import tiny
@@ -101,6 +101,13 @@ def test_an_odd_vocabulary_is_filled_out_without_changing_a_gradient():
         )
     )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_very_unequal_segments_take_a_bounded_number_of_calls():
+    segments = [rectangles.Segment(range(size), [0] * (size + 900 * (size % 2))) for size in range(50, 190)]
+    calls = rectangles._calls(segments, rectangles.CALL_COST["cpu"])
+    assert 1 < len(calls) <= rectangles.MOST_CALLS
+    assert sum(map(len, calls)) == len(segments)
 
 
 def test_a_tight_order_saves_a_pass(chat_model):
