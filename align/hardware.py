@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -19,7 +20,7 @@ class Hardware:
     dtype: torch.dtype
     micro_tokens: int
     shard: bool = False  # weights are divided among the processes
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     auto_precision: bool = False  # a model that bf16 would spoil takes fp32
 
     @classmethod
@@ -59,6 +60,23 @@ def threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """A GPU would add up in the order that its threads finish, and a resumed run would drift from an unbroken one."""
+    if device.type != "cuda":
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    mode, filling = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error")
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = filling
 
 
 def pick_device(name: str) -> torch.device:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 torch.set_num_threads(1)  # tiny models only lose time to threads
+
+# These hold on whatever device `auto` takes. The rest compare with tensors on the CPU, fork, or need two devices.
+ON_A_GPU = {
+    f"test_{name}.py" for name in ("agreement", "devices", "loop", "kinds", "exact", "groups", "offline", "eval")
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that suit a GPU, on it")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a CUDA GPU.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (
+        config.getoption("--gpu") and collection_path.match("test_*.py") and collection_path.name not in ON_A_GPU
+    ) or None
 
 
 @pytest.fixture(autouse=True)

@@ -58,10 +58,11 @@ class Optimiser:
                 table.data = table.data.to(dtype)
 
     def _take_embedding_gradients_by_row(self) -> None:
-        """Or each pass would fill a matrix with zeros for the sake of a few rows."""
+        """Or each pass would fill a matrix with zeros for the sake of a few rows. A GPU does that in no time."""
         trunk = self.model.trunk
         embedding, output = trunk.stock.get_input_embeddings(), trunk.stock.get_output_embeddings()
-        if trunk.sharded or not isinstance(embedding, nn.Embedding) or not embedding.weight.requires_grad:
+        by_row = trunk.device.type == "cpu" and not trunk.sharded and isinstance(embedding, nn.Embedding)
+        if not (by_row and embedding.weight.requires_grad):
             return
         embedding.sparse = True
         if output is not None and output.weight is embedding.weight:  # autograd would add the two in a third matrix

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from align import processes
+from align.hardware import repeatable
 from align.lm.budgets import micro_batches, within_memory
 from align.lm.model import Model, Outputs, Wanted, longest_reply
 from align.lm.optimiser import Optimiser
@@ -38,7 +39,8 @@ def infer(model: Model, groups: Sequence[Group], wanted: Wanted, width: int | No
             model(IDLE, wanted)
         return parts
 
-    return _joined(within_memory(model, passes), model.device)
+    with repeatable(model.device):
+        return _joined(within_memory(model, passes), model.device)
 
 
 def update(
@@ -73,7 +75,8 @@ def update(
             (getattr(model(IDLE, wanted), wanted.split()[0]).sum() * 0).backward()
         return total, parts
 
-    total, parts = within_memory(model, passes, undo=optimiser.discard)
+    with repeatable(model.device):
+        total, parts = within_memory(model, passes, undo=optimiser.discard)
     total, outputs = processes.add_up(total), _joined(parts, model.device)
     if not allowed(outputs):
         optimiser.discard()

@@ -5,6 +5,7 @@ A training figure is the mean of the steps after the first.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -145,6 +146,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments, shared = parse(), ["align, s", "Peer, s", "Ratio", "align, GiB", "Peer, GiB"]
+    if arguments.random:
+        os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, the peer would fetch some
     tables = [
         (TRAINING, training, ["Estimate, GiB", "Share of the matrix rate", *["Prototype, s"] * bool(arguments.sketch)]),
         (PREPARING, preparing, []),

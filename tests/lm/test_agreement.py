@@ -139,8 +139,9 @@ def test_bf16_stays_close_when_logits_sit_far_from_zero(tmp_path):
     assert (exact.logp - rounded.logp)[exact.mask].abs().mean() < 0.03  # bf16 counts in halves near 100
 
 
-def test_a_model_that_is_probed_in_fp32_also_trains_in_bf16(folder):
-    policy = tiny.policy(folder, trainable=True, dtype=torch.bfloat16)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_that_is_probed_in_fp32_also_trains_in_bf16(folder, device):
+    policy = tiny.policy(folder, trainable=True, dtype=torch.bfloat16, device=device)
     update = lm.update(lm.Optimiser(policy, torch.bfloat16, 1.0), GROUPS, "logp", lambda outputs, _: -outputs.logp)
     assert update.outcome == "applied"
     assert update.loss == pytest.approx(-float(tiny.policy(folder)(GROUPS, "logp").logp.sum()) / 28, rel=0.02)

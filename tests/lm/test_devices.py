@@ -106,9 +106,12 @@ def test_large_fp32_products_agree_with_torchs_and_so_do_their_gradients(transpo
 
 
 @needs_a_gpu
-def test_cuda_graphs_change_no_reply(chat_model):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "phimoe", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cuda_graphs_change_no_reply(architecture, dtype, tmp_path):
+    folder = tiny.write_model(tmp_path, architecture)
     uniforms = torch.rand(3, 4, 50, generator=torch.Generator().manual_seed(0))
-    plain, recorded = (tiny.policy(chat_model, device="cuda", cuda_graphs=graphs) for graphs in (False, True))
+    plain, recorded = (tiny.policy(folder, dtype=dtype, device="cuda", cuda_graphs=graphs) for graphs in (False, True))
     assert lm.sample(recorded, PROMPTS, uniforms, stop).groups == lm.sample(plain, PROMPTS, uniforms, stop).groups
 
 
