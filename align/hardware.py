@@ -20,7 +20,7 @@ class Hardware:
     dtype: torch.dtype
     micro_tokens: int
     shard: bool = False  # weights are divided among the processes
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
     auto_precision: bool = False  # a model that bf16 would spoil takes fp32
 
     @classmethod

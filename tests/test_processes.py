@@ -65,6 +65,7 @@ def two_steps(model, reward, command, shard, rank, batch):
     given = {"data": UNEQUAL, "shard": shard, "lora_rank": rank, "learning_rate": 1e-4} | BATCHES[batch]
     given |= {"reward": reward, "kl_target": 1e-3} if command in ("ppo", "grpo", "rloo") else {}
     trainer = tiny.trainer(command, model, gradient_checkpointing=batch == "unequal", **given)
+    trainer.optimiser.model.micro_tokens += 25 * int(os.environ.get("RANK", 0))  # GPUs differ in their free memory
     metrics = [trainer.step() for _ in range(2)][-1]
     optimisers = [trainer.optimiser, *([trainer.critic_optimiser] if command == "ppo" else [])]
     numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}

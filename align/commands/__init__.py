@@ -1,9 +1,10 @@
 """A function for each command. Each takes the command's options as keywords, and `recipe`, a YAML file of them."""
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 # By command, its module here and its function. A module loads only when its command runs, since most need torch.
@@ -30,17 +31,15 @@ FUNCTIONS = {
 
 def function(command: str) -> Callable[..., Any]:
     module, name = FUNCTIONS[command]
-    with _importing():
-        return getattr(import_module(f"align.commands.{module}"), name)
+    return getattr(sys.modules.get(path := f"align.commands.{module}") or _first_import(path), name)
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """torch and Transformers make a million objects as they load, and no garbage to search them for."""
+def _first_import(path: str) -> ModuleType:
+    """torch and Transformers make 600,000 objects as they load, and little garbage to search them for."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        yield
+        return import_module(path)
     finally:
         if not gc.get_freeze_count():  # this marks every object as old, which is searched seldom
             gc.freeze()

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from align import processes
 from align.errors import OverBudget, is_out_of_memory
 from align.lm.model import Model
 from align.prefixes import shared_length
@@ -63,9 +64,10 @@ def tight_order(model: Model, groups: Sequence[Group], keeps_logits: bool) -> li
     order = sorted(range(len(groups)), key=lambda index: -costs[index])
     if model.windows is None:  # padding is least among neighbours in size
         return order
-    room, chosen = np.full(len(groups), float(model.micro_tokens - opening)), {}
+    budget = min(processes.gather(model.micro_tokens)) - opening  # every process must find the same order
+    room, chosen = np.full(len(groups), float(budget)), {}
     for index in order:
-        chosen[index] = first = int((room >= min(costs[index], model.micro_tokens - opening)).argmax())
+        chosen[index] = first = int((room >= min(costs[index], budget)).argmax())
         room[first] -= costs[index]
     return sorted(order, key=chosen.__getitem__)
 

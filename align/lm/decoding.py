@@ -4,7 +4,6 @@ Between one change of its rows or columns and the next, every step has the same 
 read the cache where it lies, and CUDA can record a step and replay it.
 """
 
-import warnings
 from functools import partial
 from itertools import groupby
 
@@ -33,7 +32,6 @@ class Decoding:
         self._memory: dict[int, list[Tensor]] = {}  # by layer: room for its keys, and for its values
         self._cache: dict[int, list[Tensor]] = {}  # the part of that in use, as [rows, heads, columns, size]
         self._masks: dict[int | None, Tensor] = {}
-        self._records = model.device.type == "cuda" and model.trunk.hardware.cuda_graphs
         self._make_room()
 
     def _make_room(self) -> None:
@@ -88,30 +86,15 @@ class Decoding:
         self._tokens.copy_(tokens)
         self._column.fill_(self.filled)
         self.filled += 1
-        if self._records and self._graph is None:
-            self._record()
-        if self._graph is None:
+        if not (tokens.is_cuda and self.model.trunk.hardware.cuda_graphs):
             return self._step()
+        if self._graph is None:
+            self._step()  # libraries must set themselves up before a recording. Writing a column twice does no harm
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._states = self._step()
         self._graph.replay()
         return self._states
-
-    def _record(self) -> None:
-        """A trial step lets libraries set themselves up. Writing a column twice does no harm."""
-        mode = torch.cuda.get_sync_debug_mode()
-        try:
-            with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-                torch.cuda.set_sync_debug_mode("error")
-            self._step()
-        except RuntimeError as error:
-            if "synchroniz" not in str(error):
-                raise
-            self._records = False  # the model looks at its own numbers, as some mixtures of experts do
-            return
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._states = self._step()
 
     def _step(self) -> Tensor:
         self._masks.clear()

@@ -13,9 +13,7 @@ from align.records import Group, Reply
 
 FAR = 16  # from zero, for the mean logit: beyond this, bf16 counts in eighths or worse
 LARGE_SCORE = 2**10  # for |q||k|, scaled. GPT-2 and SmolLM2 stay under 250, and Pythia passes 50,000
-FRAGILE = (
-    0.1  # of the hidden states' spread. A jolt moves GPT-2's and SmolLM2's by under 0.05, and Pythia's by 0.2 to 0.6
-)
+FRAGILE = 0.1  # of the hidden states' spread. A jolt moves SmolLM2's by under 0.05, and Pythia's by 0.2 to 0.6
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from align import processes
 from align.errors import UserError
+from align.hardware import repeatable
 from align.lm.budgets import cache_size, within_memory
 from align.lm.decoding import Decoding
 from align.lm.kernels import arranged
@@ -57,7 +58,8 @@ class _Draws:
         if self.greedy:
             tokens = logits.argmax(-1, keepdim=True)
         else:
-            cumulative = probabilities.cumsum(-1)
+            with repeatable(logits.device):
+                cumulative = probabilities.cumsum(-1)
             point = (1 - self.uniforms[self._index, self.step, None]) * cumulative[:, -1:]  # so p = 0 is never drawn
             tokens = torch.searchsorted(cumulative, point).clamp_(max=logits.shape[1] - 1)
         self.logp[self._index, self.step] = probabilities.gather(1, tokens)[:, 0].log()

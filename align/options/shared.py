@@ -133,8 +133,8 @@ class Engine(Loading):
     """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in one pass. It sets memory use, not the result. Default: 1024 to 2560; on a GPU, what fits."""
-    cuda_graphs: bool = True
-    """On a GPU, replay each decoding step as one CUDA graph, where the model allows it."""
+    cuda_graphs: bool = False
+    """Replay each decoding step as one CUDA graph. It has been tried on Llama models alone."""
 
 
 class Reading(Options):

@@ -25,7 +25,7 @@ from align.run_files import read_log
 BEST_OF = 4
 QUIET = {"judge": None, "eval_size": 1, "eval_every": 1000}  # every model is judged afterwards, in one way
 TRL = {"steps": 30, "batch_size": 32, "epochs": 2, "learning_rate": 4e-5}
-OURS = {"steps": 30, "beta": 0.25, "restart": True}  # TRL's β of 0.05, on this reward's spread of about 0.2
+OURS = {"steps": 36, "beta": 0.32, "restart": True}  # chosen to end at TRL's KL. Its β of 0.05 is about 0.25 of ours
 
 
 class Task:

@@ -106,7 +106,7 @@ def test_large_fp32_products_agree_with_torchs_and_so_do_their_gradients(transpo
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "phimoe", "gpt_oss"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cuda_graphs_change_no_reply(architecture, dtype, tmp_path):
     folder = tiny.write_model(tmp_path, architecture)

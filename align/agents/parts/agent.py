@@ -24,7 +24,7 @@ from align.records import Metrics
 from align.seeds import generator, seeded_torch
 
 FORMAT = 1
-ONE_THREAD = 50_000  # weights in a layer: with no more, a second thread costs more than it saves
+ONE_THREAD = 2**23  # multiplications in a layer, for a batch: with no more, a second thread costs more than it saves
 SIDE_BY_SIDE = 20  # episodes, in evaluation
 LONGEST_EPISODE = 2_000  # steps in evaluation, where an environment has no limit of its own
 
@@ -49,7 +49,8 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         with seeded_torch(options.seed):
             self.build()
         self.to(self.device)
-        self._threads = None if any(weight.numel() > ONE_THREAD for weight in self.parameters()) else 1
+        rows = getattr(options, "batch_size", 64)
+        self._threads = None if any(weight.numel() * rows > ONE_THREAD for weight in self.parameters()) else 1
 
     @abstractmethod
     def build(self) -> None:
