@@ -18,6 +18,7 @@ from align import lm, processes
 from align.checks.game import TokenGame
 from align.errors import OverBudget
 from align.options import PPOOptions, as_recipe
+from align.records import Group, Reply
 from align.trainers import PPOTrainer
 from tests import tiny
 from tests.runs.test_survival import lines
@@ -70,6 +71,16 @@ def two_steps(model, reward, command, shard, rank, batch):
     optimisers = [trainer.optimiser, *([trainer.critic_optimiser] if command == "ppo" else [])]
     numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
     return torch.cat([tiny.moments(each) for each in optimisers]), numbers
+
+
+def order_under_unequal_budgets(model):
+    policy = tiny.policy(model, micro_tokens=100 + 900 * int(os.environ["RANK"]))
+    batch = [Group([first] * size, (Reply([7]),)) for first, size in enumerate((39, 39, 59, 59))]
+    assert lm.tight_order(policy, batch, keeps_logits=False) == [2, 0, 3, 1]
+
+
+def test_processes_with_unequal_budgets_put_a_batch_in_one_order(chat_model):
+    on_two(order_under_unequal_budgets, chat_model)
 
 
 def every_case(model, reward, folder):
