@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
 torch.set_num_threads(1)  # tiny models only lose time to threads
 
-# These hold on whatever device `auto` takes. The rest compare with tensors on the CPU, fork, or need two devices.
+# These must hold on whatever device `auto` takes. The rest compare with tensors on the CPU, fork, or need two GPUs.
 ON_A_GPU = {
     f"test_{name}.py" for name in ("agreement", "devices", "loop", "kinds", "exact", "groups", "offline", "eval")
 }

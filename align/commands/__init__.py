@@ -31,7 +31,8 @@ FUNCTIONS = {
 
 def function(command: str) -> Callable[..., Any]:
     module, name = FUNCTIONS[command]
-    return getattr(sys.modules.get(path := f"align.commands.{module}") or _first_import(path), name)
+    path = f"align.commands.{module}"
+    return getattr(import_module(path) if path in sys.modules else _first_import(path), name)
 
 
 def _first_import(path: str) -> ModuleType:

@@ -57,8 +57,10 @@ class _Watched(Packed):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         longest = query.float().norm(dim=-1).max() * key.float().norm(dim=-1).max()
         self.scores.append((layer.index, float(longest) * layer.scale))
-        noise = torch.arange(key.numel(), device=key.device).view(key.shape).square().sin()
-        return super().attend(layer, query, (key * (1 + self.jolt * noise)).to(key.dtype), value)
+        if self.jolt:
+            noise = torch.arange(key.numel(), device=key.device).view(key.shape).square().sin()
+            key = (key * (1 + self.jolt * noise)).to(key.dtype)
+        return super().attend(layer, query, key, value)
 
 
 @torch.no_grad()

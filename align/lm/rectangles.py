@@ -1,6 +1,6 @@
 """Attention in the packed layout. Segments of like size are gathered into a rectangle, which takes one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -106,10 +106,15 @@ class _Moved(torch.autograd.Function):
         return gradient.index_select(0, ctx.back[0]).index_fill_(0, ctx.back[1], 0), None, None
 
 
+def _parts(gathered: Tensor, masks: list[Tensor], heads: int, axis: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each rectangle's rows, with its mask. That `axis` of the mask counts the tokens."""
+    sizes = [mask.shape[0] * heads * mask.shape[axis] for mask in masks]
+    return zip(gathered.split_with_sizes(sizes), masks, strict=True)
+
+
 def _split(gathered: Tensor, masks: list[Tensor], heads: int, axis: int) -> list[Tensor]:
-    """Each rectangle's [segments, heads, tokens, size]. That `axis` of its mask counts the tokens."""
-    parts = gathered.split_with_sizes([len(mask) * heads * mask.shape[axis] for mask in masks])
-    return [part.view(len(mask), heads, mask.shape[axis], -1) for part, mask in zip(parts, masks, strict=True)]
+    """Each rectangle's [segments, heads, tokens, size]."""
+    return [part.view(len(mask), heads, mask.shape[axis], -1) for part, mask in _parts(gathered, masks, heads, axis)]
 
 
 class _Products(torch.autograd.Function):
@@ -119,8 +124,7 @@ class _Products(torch.autograd.Function):
     def forward(ctx: Any, masks: list[Tensor], heads: int, key_heads: int, scale: float, *gathered: Tensor) -> Tensor:
         def folded(rows: Tensor, of_keys: bool = False) -> list[Tensor]:
             """Query heads that share keys become rows of one product."""
-            sizes = [len(mask) * (key_heads * mask.shape[3] if of_keys else heads * mask.shape[2]) for mask in masks]
-            parts = zip(rows.split_with_sizes(sizes), masks, strict=True)
+            parts = _parts(rows, masks, key_heads, 3) if of_keys else _parts(rows, masks, heads, 2)
             return [part.view(mask.shape[0] * key_heads, -1, rows.shape[1]) for part, mask in parts]
 
         query, key, value = gathered[0] * scale, *gathered[1:]

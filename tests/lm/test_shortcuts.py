@@ -66,6 +66,24 @@ def test_arranged_weights_give_the_stock_probabilities_and_never_outlive_samplin
     assert all(layer.arranged is None for layer in arranged)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
+def test_an_update_after_sampling_has_the_stock_gradient_and_later_passes_see_it(architecture, tmp_path):
+    folder = tiny.write_model(tmp_path, architecture, **WIDE)
+    policy, stock = tiny.policy(folder, trainable=True), tiny.stock(folder)
+    optimiser = lm.Optimiser(policy, torch.float32, max_grad_norm=1e9)
+    optimiser.set_rate(1e-2)
+
+    lm.sample(policy, [[5, 6, 10]], torch.full((1, 1, 4), 0.4), lambda _: False)
+    lm.update(optimiser, GROUPS, "logp", lambda outputs, _: -outputs.logp)
+    torch.cat([-tiny.stock_logp(stock, g.prompt, r.ids) for g in GROUPS for r in g.replies]).mean().backward()
+    expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
+    torch.testing.assert_close(tiny.moments(optimiser) * 10, expected, atol=1e-4, rtol=1e-4)
+
+    stock.load_state_dict(policy.backbone.state_dict())
+    after = lm.infer(policy, GROUPS[1:], "logp").logp[0]
+    torch.testing.assert_close(after, tiny.stock_logp(stock, [5, 6, 10], [40, 41, 42]), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
 @given(batch=st.lists(groups, min_size=1, max_size=3))
 @settings(max_examples=10)
