@@ -72,6 +72,7 @@ class Response:
     example: Example
     reply: Text
     tokens: Sequence[str] = ()  # the pieces that were sampled, the stop token included
+    ids: Ids = ()  # and their ids
 
 
 def by_prompt(responses: Sequence[Response]) -> list[list[Response]]:

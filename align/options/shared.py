@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -37,6 +38,10 @@ def _one_or_several(value: Any) -> Any:
     if not items or not all(isinstance(item, str) or callable(item) for item in items):
         raise ValueError("name a model or a function, or a list of them")
     return items[0] if len(items) == 1 else items
+
+
+def _iso_date(text: str) -> str:
+    return date.fromisoformat(text.strip()).isoformat()
 
 
 def _line_ends(value: Any) -> Any:
@@ -157,6 +162,8 @@ class Rendering(Options):
     """System message for the conversations that have none."""
     template_options: TypedSettings = {}
     """Variables for the chat template, such as enable_thinking=true."""
+    template_date: Annotated[str, AfterValidator(_iso_date)] | None = None
+    """The day that a chat template takes for today, as 2027-01-31. Default: the day on which the run began."""
 
 
 class Speaking(Seeded, Engine, Rendering):

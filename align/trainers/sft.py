@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from align import data, lm, rl
-from align.data.demonstrations import DemonstrationRenderer, demonstrations
+from align.data.demonstrations import demonstrations
+from align.data.imitation import DemonstrationRenderer
 from align.options import SFTOptions
 from align.records import Metrics
 from align.trainers.parts.offline import OfflineTrainer
@@ -12,7 +13,7 @@ from align.trainers.parts.offline import OfflineTrainer
 class SFTTrainer(OfflineTrainer):
     def __init__(self, options: SFTOptions) -> None:
         super().__init__(options)
-        self.renderer = renderer = DemonstrationRenderer(self.pretrained, options)
+        self.renderer = renderer = DemonstrationRenderer(self.pretrained, options, options.all_turns)
         self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.ledger))
         self.policy = self.load(lm.load_policy)
         lm.place([self.policy])
