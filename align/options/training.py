@@ -17,6 +17,17 @@ from align.options.shared import (
     WithSettings,
 )
 
+FEWEST_KL_TOKENS = 15
+
+
+def kl_per_token(kl: float, length: float) -> float:
+    """Turn nats a reply into the nats a token by which --token-kl-budget and the verdict judge a run.
+
+    Short replies count as FEWEST_KL_TOKENS long. Growing sure of an answer costs a few nats however briefly it is put,
+    and in a reply of one token that would look like a run that has blown up.
+    """
+    return kl / max(length, FEWEST_KL_TOKENS)
+
 
 class Offline(LanguageTraining):
     model: Name
@@ -92,8 +103,10 @@ class Online(Surrogate, LanguageTraining, Judging, Sampling):
     """Most held-out replies to report on, up to four to a prompt. Half as many pick the best step."""
     judge: NameOrFunction | None = None
     """A second reward, never trained on. If it falls while --reward rises, the verdict says so."""
-    kl_budget: float | None = Field(100.0, gt=0)
-    """Stop once a rollout is this many nats a reply from the starting model, or none."""
+    kl_budget: float | None = Field(None, gt=0)
+    """Stop once a rollout is this many nats a reply from the starting model. Default: no such limit."""
+    token_kl_budget: float | None = Field(4.0, gt=0)
+    """Stop at this many nats a token from the starting model, or none. Short replies count as 15 tokens."""
 
     @model_validator(mode="after")
     def _beta_can_adapt(self) -> Self:

@@ -7,10 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean, variance
 
+from align.options.training import kl_per_token
 from align.records import Metrics
 from align.report.run import Run
 
 FEWEST_STEPS = 8  # before anything is said of a trend
+RUNAWAY_KL = 1.0  # nats a token
 
 Finding = tuple[str, str]  # a code, and the words
 
@@ -87,13 +89,14 @@ def _policy_alarms(run: Run) -> Iterator[Finding]:
     if not run.values("kl"):
         return
     kl, length = _late(run, "kl"), _late(run, "length")
-    if run.summary.get("stopped") or kl > 50 or (kl > 15 and kl / length > 1):
-        stopped = f" The run stopped because {run.summary['stopped']}." if run.summary.get("stopped") else ""
-        yield (
-            "kl",
-            f"The KL is running away: replies are {kl:.0f} nats from the starting model.{stopped} Raise --beta, "
-            "or lower --learning-rate.",
-        )
+    stopped = f" The run stopped because {run.summary['stopped']}." if run.summary.get("stopped") else ""
+    if stopped:  # the last step is the one that counts
+        kl, length = run.values("kl")[-1], run.values("length")[-1]
+    distance = f"replies are {kl:.3g} nats from the starting model, or {kl / length:.2g} a token."
+    if kl_per_token(kl, length) > RUNAWAY_KL:
+        yield "kl", f"The KL is running away: {distance}{stopped} Raise --beta, or lower --learning-rate."
+    elif stopped:
+        yield "kl", f"The KL budget is spent: {distance}{stopped}"
     early, late = run.values("entropy")[0], _late(run, "entropy")
     settled = _mostly_passes(run) and kl < length  # on the right answer, in words that the starting model had
     if late < 0.4 * early and early - late > 0.3 and not settled:

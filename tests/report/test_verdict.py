@@ -73,6 +73,14 @@ def test_a_critic_that_explains_nothing(explained, expected):
     assert codes_of_curves(explained_variance=[explained] * 40) == expected
 
 
+@pytest.mark.parametrize(
+    ("kl", "length", "expected"),
+    [(113, 512, "learning"), (900, 4096, "learning"), (7, 1, "learning"), (40, 20, "kl"), (1024, 512, "kl")],
+)
+def test_the_kl_runs_away_by_the_token_and_not_by_the_reply(kl, length, expected):
+    assert codes_of_curves(kl=[kl] * 40, length=[length] * 40) == {expected}
+
+
 def test_settling_on_the_right_answer_is_no_collapse():
     passed, entropy = [step / 44 for step in range(40)], [1.4 * 0.9**step for step in range(40)]
     checked = {"reward": passed, "reward_spread": [(p * (1 - p)) ** 0.5 for p in passed]}

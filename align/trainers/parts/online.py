@@ -14,7 +14,7 @@ from align import data, lm, rl
 from align.evaluation import Contest
 from align.evaluation.policies import Judged
 from align.objectives import Objective
-from align.options.training import Online
+from align.options.training import Online, kl_per_token
 from align.records import Metrics
 from align.rewards import load_judges
 from align.seeds import generator, seeded_torch
@@ -95,9 +95,21 @@ class OnlineTrainer(Trainer):
         }
         self.kl.observe(metrics["kl"])
         self.done += 1
-        if (budget := self.options.kl_budget) is not None and metrics["kl"] > budget:
-            self.steps, metrics["stopped"] = self.done, f"the KL passed --kl-budget {budget:g}"
+        if reason := self._reason_to_stop(metrics["kl"], metrics["length"]):
+            metrics["stopped"] = reason
+            self.steps = self.done  # which ends a user's own loop too
         return metrics
+
+    def _reason_to_stop(self, kl: float, length: float) -> str | None:
+        """Name the KL budget that a rollout has passed, if any, and say how to go on."""
+        budgets = [
+            ("--kl-budget", self.options.kl_budget, kl),
+            ("--token-kl-budget", self.options.token_kl_budget, kl_per_token(kl, length)),
+        ]
+        for option, budget, spent in budgets:
+            if budget is not None and spent > budget:
+                return f"the KL passed {option} {budget:g} (to go on, run it again with a higher one, or none)"
+        return None
 
     def fit(
         self, optimiser: lm.Optimiser, rollout: Rollout, wanted: lm.Wanted, loss: Loss, old: Tensor | None = None
@@ -177,6 +189,7 @@ class OnlineTrainer(Trainer):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = self.options.steps  # a stop may have cut them short
         super().load_state_dict(state)
         self.kl.beta, (self.collector.centre, self.collector.scale) = state["beta"], state["calibration"]
 
