@@ -4,23 +4,13 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
-# A minus sign that follows a number or a word is a dash.
-_NUMBER = re.compile(r"((?<![\w)])-)?[$€£]?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-_MARK = re.compile(r"####|\\boxed\{")
+from align.rewards.answers import is_right
 
 
 def final_number(response: str, answer: object) -> float:
-    """1 if the reply ends on the number that the `answer` column ends on, and otherwise 0."""
-    if (right := Decimal(str(answer)) if isinstance(answer, float) else _final(str(answer))) is None:
-        raise ValueError("its answer has no number in it")
-    return float(_final(response) == right)
-
-
-def _final(text: str) -> Decimal | None:
-    """The first number after the last `####` or `\\boxed{`, or else the last number."""
-    *before, rest = _MARK.split(text.replace("−", "-"))
-    numbers = [Decimal(sign + digits.replace(",", "")) for sign, digits in _NUMBER.findall(rest)]
-    return numbers[0 if before else -1] if numbers else None
+    """1 if the reply's final answer equals that of the `answer` column as maths, and otherwise 0."""
+    written = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer)
+    return float(is_right(response, written))
 
 
 def pattern(response: str, pattern: str) -> float:
