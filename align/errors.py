@@ -13,6 +13,10 @@ class RewardFailed(UserError):
     """A user's reward function raised, or gave no number. Nothing has changed yet, so the run can be saved."""
 
 
+class RewardInterrupted(RewardFailed):
+    """A user's reward function was broken off, because the run was asked to stop while it was waiting for it."""
+
+
 class OverBudget(UserError):
     """A sharded run is out of memory, and should resume with this many tokens a pass."""
 

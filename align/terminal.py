@@ -1,8 +1,11 @@
 """Notes and progress bars. They go to standard error, which leaves standard output for results."""
 
+import os
 import re
+import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -22,10 +25,42 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def say(text: str, result: bool = False) -> None:
-    """A `result` goes to standard output."""
-    if processes.is_main():
+def say(text: str, result: bool = False, any_process: bool = False) -> None:
+    """A `result` goes to standard output. Only the main process speaks, unless `any_process` may."""
+    if any_process or processes.is_main():
         (_results if result else _console).print(printable(text))
+
+
+class _Diversion:
+    """Standard output is the whole process's, so it stays diverted until the last thread has left."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._divert()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+    def _divert(self) -> None:
+        with suppress(OSError, AttributeError):  # a program without a console has no such streams
+            sys.stdout.flush()
+            original = os.dup(1)  # child processes write to the descriptor, and know nothing of sys.stdout
+            self._undo.callback(os.close, original)
+            self._undo.callback(os.dup2, original, 1)
+            os.dup2(2, 1)
+            self._undo.callback(sys.stdout.flush)
+        self._undo.enter_context(redirect_stdout(sys.stderr))
+
+
+printing_to_stderr = _Diversion()  # within `with printing_to_stderr`, nothing can spoil a command's results
 
 
 @contextmanager

@@ -30,9 +30,10 @@ def sample(**given: Any) -> Rows:
     sampler, rows = _Sampler(options, once_each=False), []
     reward = load_judges(options, sampler.hardware, sampler.examples).get("reward")
     for responses in sampler.chunks(options.group_size * options.best_of):
-        scores = reward(responses).totals if reward else [0.0] * len(responses)
+        scores = reward(responses).earned() if reward else [None] * len(responses)
+        ranking = [-math.inf if score is None else score for score in scores]
         for start in range(0, len(responses), options.best_of):
-            best = max(range(start, start + options.best_of), key=scores.__getitem__)
+            best = max(range(start, start + options.best_of), key=ranking.__getitem__)
             row = {"prompt": responses[best].example.prompt, "response": responses[best].reply}
             rows.append(_with_columns(row | ({"score": scores[best]} if reward else {}), responses[best]))
     write_rows(options, rows)
@@ -59,7 +60,7 @@ def make_pairs(**given: Any) -> Rows:
     if not rows:
         raise UserError("The judge told no two replies to a prompt apart, so there are no pairs.")
     if ties:
-        say(f"Left out {ties:,} of {ties + len(rows):,} pairs, whose replies tied.")
+        say(f"Left out {ties:,} of {ties + len(rows):,} pairs, whose replies tied or had no score.")
     write_rows(options, rows)
     return rows
 
@@ -67,20 +68,24 @@ def make_pairs(**given: Any) -> Rows:
 def _labelled(
     judge: Rewards | PairwiseJudge, responses: Sequence[Response], pairs: Sequence[tuple[int, int]]
 ) -> Iterator[tuple[Response, Response, dict[str, float] | None]]:
-    """Each pair's winner and loser, with the columns that say by how much. A tie has none."""
+    """Each pair's winner and loser, with the columns that say by how much. A tie has none, nor has a
+    pair in which a reply has no score.
+    """
     if isinstance(judge, PairwiseJudge):
         sides = [(responses[first], responses[second]) for first, second in pairs]
         for (first, second), chance in zip(sides, judge(sides), strict=True):
             label = None if chance == 0.5 else {"probability": max(chance, 1 - chance)}
             yield (first, second, label) if chance > 0.5 else (second, first, label)
         return
-    scores = judge(responses).totals
+    judged = judge(responses)
+    scores = judged.totals
     for pair in pairs:
         low, high = sorted(pair, key=scores.__getitem__)
         label = {"chosen_score": scores[high], "rejected_score": scores[low]}
         if judge.sole_scorer:  # its scores are log-odds, so they say how sure the label is
             label["probability"] = 1 / (1 + math.exp(scores[low] - scores[high]))
-        yield responses[high], responses[low], None if scores[high] == scores[low] else label
+        is_decided = scores[high] > scores[low] and judged.unscored.isdisjoint(pair)
+        yield responses[high], responses[low], label if is_decided else None
 
 
 def score(**given: Any) -> Rows:
@@ -91,12 +96,14 @@ def score(**given: Any) -> Rows:
     found = data.read(options.data, options, "replies", ledger)
     ledger.settle()
     reward = load_judges(options, Hardware.of(options), found.examples)["reward"]
-    if any(function.needs("tokens") for function in reward.functions):
-        raise UserError("--reward asks for tokens, which only a sampled reply has.")
+    for function in reward.functions:
+        name = "completion_ids" if function.names & {"completions", "completion_ids"} else "tokens"
+        if function.needs(name):
+            raise UserError(f"--reward asks for {name}, which only a sampled reply has.")
     responses, scores = [Response(example, reply) for example in found.examples for reply in example.replies], []
     with progress("score", len(responses)) as advance:
         for start in range(0, len(responses), CHUNK):
-            scores += reward(responses[start : start + CHUNK]).totals
+            scores += reward(responses[start : start + CHUNK]).earned()
             advance(len(scores), "")
     rows, remaining = [], iter(scores)
     for example, original in zip(found.examples, found.originals, strict=True):

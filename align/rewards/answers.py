@@ -123,7 +123,12 @@ def _same(expected: str, given: str) -> bool:
         return False  # algebra would read 3:30 as a ratio, and equal to 6:60
     if expected_value is not None and given_value is not None and ("%" in expected) == ("%" in given):
         return False
-    return equivalent(expected.replace("%", r"\%"), given.replace("%", r"\%"))
+    return equivalent(_as_latex(expected), _as_latex(given))
+
+
+def _as_latex(maths: str) -> str:
+    """Without the unit at its end."""
+    return re.sub(rf"(?<=[\d}}])(?:{_UNIT}|\s*[ck][mg](?:\^\d)?)$", "", maths).replace("%", r"\%")
 
 
 def _plain_value(maths: str) -> Decimal | tuple[Decimal, ...] | None:

@@ -1,5 +1,6 @@
 """Several rewards as one weighted sum."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -12,17 +13,26 @@ from align.hardware import Hardware
 from align.options import EvalOptions, PairsOptions
 from align.options.shared import Judging, listed
 from align.pretrained import Pretrained
-from align.records import Example, Response
+from align.records import Example, Response, by_prompt
+from align.rewards.calls import Caller, Scored
 from align.rewards.function import FunctionReward
 from align.rewards.model import ModelReward
 from align.rewards.pairwise import PairwiseJudge
+from align.terminal import say
 
 
 @dataclass(frozen=True)
 class Scores:
+    """Every list has a finite number for every reply. Where a reward did not apply, a mean stands in."""
+
     totals: list[float]
     by_token: list[list[float]]  # the part of each total that its tokens earned one by one. It may be empty
     parts: dict[str, list[float]]  # where there are several rewards, each one's own, before its weight
+    unscored: frozenset[int] = frozenset()  # the replies to which no reward applied
+
+    def earned(self) -> list[float | None]:
+        """The totals, with None for a reply to which no reward applied."""
+        return [None if row in self.unscored else total for row, total in enumerate(self.totals)]
 
 
 class Rewards:
@@ -33,6 +43,8 @@ class Rewards:
         self.functions = [part.function for part in parts if isinstance(part, FunctionReward)]
         self.scorers = [part for part in parts if isinstance(part, ModelReward)]
         self.revision = "".join(scorer.pretrained.revision for scorer in self.scorers)
+        self._call_functions = Caller([part for part in parts if isinstance(part, FunctionReward)])
+        self._told_of_unscored = False
 
     @property
     def sole_scorer(self) -> ModelReward | None:
@@ -45,15 +57,49 @@ class Rewards:
             part.check(examples)
 
     def __call__(self, responses: Sequence[Response]) -> Scores:
-        totals, by_token, parts = [0.0] * len(responses), [list[float]() for _ in responses], {}
+        of_functions = self._call_functions(responses)
+        totals: list[float | None] = [None] * len(responses)
+        by_token = [list[float]() for _ in responses]
+        parts: dict[str, list[float | None]] = {}
         for name, part, weight in zip(self.names, self.parts, self.weights, strict=True):
-            found = part(responses)
-            parts[f"reward/{name}"] = own = [sum(each) if isinstance(each, list) else each for each in found]
-            for row, each in enumerate(found):
-                totals[row] += weight * own[row]
-                if isinstance(each, list):
-                    by_token[row] = [a + weight * b for a, b in zip_longest(by_token[row], each, fillvalue=0.0)]
-        return Scores(totals, by_token, parts if len(parts) > 1 else {})
+            if isinstance(part, FunctionReward):
+                found = of_functions[part]
+            else:
+                found = [Scored(score, {}) for score in part(responses)]
+            own = [sum(score) if isinstance(score, list) else score for score, _ in found]
+            for row, ((score, _), total) in enumerate(zip(found, own, strict=True)):
+                if total is not None:
+                    totals[row] = (totals[row] or 0.0) + weight * total
+                if isinstance(score, list):
+                    by_token[row] = [a + weight * b for a, b in zip_longest(by_token[row], score, fillvalue=0.0)]
+            if len(self.parts) > 1:
+                parts[f"reward/{name}"] = own
+            for metric in dict.fromkeys(metric for each in found for metric in each.metrics):
+                parts[f"reward/{name}/{metric}"] = [each.metrics.get(metric) for each in found]
+        unscored = frozenset(row for row, total in enumerate(totals) if total is None)
+        if unscored and not self._told_of_unscored:
+            self._told_of_unscored = True
+            say(
+                f"No reward applies to a reply to {responses[min(unscored)].example.place}. Such replies have no score."
+            )
+        applied = {name: _filled(own) for name, own in parts.items() if any(each is not None for each in own)}
+        return Scores(_without_advantage(totals, responses), by_token, applied, unscored)
+
+
+def _filled(scores: Sequence[float | None], otherwise: float = 0.0) -> list[float]:
+    """Each None becomes the mean of the numbers, which leaves that mean as it is, or `otherwise` if there are none."""
+    numbers = [score for score in scores if score is not None]
+    mean = statistics.mean(numbers) if numbers else otherwise  # exact, so that equal scores stay equal
+    return [mean if score is None else score for score in scores]
+
+
+def _without_advantage(totals: Sequence[float | None], responses: Sequence[Response]) -> list[float]:
+    """A reply without a score gets its group's mean, or else the batch's, and so is neither favoured nor punished."""
+    in_the_batch, filled = _filled(totals), list[float]()
+    for group in by_prompt(responses):
+        start = len(filled)
+        filled += _filled(totals[start : start + len(group)], otherwise=in_the_batch[start])
+    return filled
 
 
 def load_judges(
@@ -70,7 +116,7 @@ def load_judges(
 
     def load(name: Any, label: str | None) -> FunctionReward | ModelReward:
         if names_a_function(name):
-            return FunctionReward(name, options.settings)
+            return FunctionReward(name, options.settings, getattr(options, "steps", None) or 1)
         return ModelReward(Pretrained.find(name, options.trust_remote_code), label, hardware, trunk)
 
     judges = {}

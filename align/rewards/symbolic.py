@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 
 SECONDS = 5.0  # for one comparison
@@ -85,8 +86,12 @@ def _serve() -> None:
     verdicts, sys.stdout = sys.stdout, sys.stderr
     from math_verify import LatexExtractionConfig, parse, verify
 
+    # Its list of units to drop has letters such as `t` and `ab`, which would make 2t equal to 2.
+    config = LatexExtractionConfig()
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+
     def read(formula: str) -> list[object]:
-        return parse(f"\\boxed{{{formula}}}", [LatexExtractionConfig()], parsing_timeout=0)
+        return parse(f"\\boxed{{{formula}}}", [config], parsing_timeout=0)
 
     verify(read(r"\frac{x}{2}"), read("0.5x"), timeout_seconds=0)  # the slow first call is no reply's fault
     print("ready", file=verdicts, flush=True)

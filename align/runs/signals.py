@@ -5,10 +5,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from align.watchdog import stop_request
+
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM ask for a checkpoint at the step's end. A second Ctrl-C stops at once."""
+    """Ctrl-C and SIGTERM ask for a checkpoint at the step's end. A second Ctrl-C stops at once.
+
+    A reward function that keeps the step from ending is broken off with `RewardInterrupted`.
+    """
     stop = threading.Event()
 
     def request(number: int, _: object) -> None:
@@ -18,8 +23,10 @@ def stop_requests() -> Iterator[threading.Event]:
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request) for number in numbers}
+    token = stop_request.set(stop)
     try:
         yield stop
     finally:
+        stop_request.reset(token)
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -22,6 +22,8 @@ CASES = [
     ("-2 1/4", ["-2.25", "-9/4"], ["-1.75"]),
     (r"2\sqrt{5}", [r"It is \(\sqrt{20}\).", "2√5"], ["5", r"3\sqrt{5}", r"So 1 + 2\sqrt{5}"]),
     ("x^2+1", ["So it is 1 + x^2.", r"\boxed{x^2 + 1}"], ["1", "y^2+1", "x^3+1"]),
+    ("2t", [r"\boxed{t + t}"], ["2", r"\boxed{2}"]),
+    (r"\frac{1}{2} \text{ cup}", ["0.5 cups", r"\boxed{\frac12}", r"\boxed{0.5cm}"], ["2 cups"]),
     ("ab + 2", [r"\boxed{2 + ab}"], ["2", r"\boxed{cd + 2}"]),
     ("(1, 2)", ["The point is (1,2).", r"\boxed{\left(1, 2\right)}"], ["(3, 2)", "2", "(2, 1)"]),
     (r"\frac{\pi}{2}", ["π/2", r"\boxed{0.5\pi}"], ["2", r"\pi"]),
