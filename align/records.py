@@ -10,7 +10,7 @@ LOGS = ("metrics.jsonl", "samples.jsonl")
 CONTENTS = ("checkpoints", "model", "adapter", "tensorboard", *LOGS, "recipe.yaml", "report.html")  # and summary.json
 
 Ids = Sequence[int]
-Message = dict[str, Any]  # `role` and `content`, and `tool_calls` or the like where there are any
+Message = dict[str, Any]  # `role` and `content`; perhaps `tool_calls`, reasoning, or `weight` 0 for an untrained turn
 Text = str | Sequence[Message]  # a bare string, or turns of a conversation
 Metrics = dict[str, Any]
 
@@ -35,6 +35,8 @@ class Example:
     file: str = ""
     row: int = 0
     exact: bool = False  # a reply that continues the prompt brings its own space, if it wants one
+    scores: tuple[float, ...] = ()  # for each reply, where the data scores them
+    marks: tuple[bool, ...] = ()  # for each reply, whether it is good, where the data says
 
     @property
     def place(self) -> str:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from align import data
 from align.commands.output import check_output, write_rows
 from align.data.export import standard_rows
 from align.data.report import DataReport, survey
@@ -14,17 +13,9 @@ def inspect_data(data: Any = None, **given: Any) -> DataReport:
     """Print the result to read it. See `align.options.DataOptions`."""
     options = resolve(DataOptions, given | ({} if data is None else {"data": data}))
     check_output(options)
-    report, examples = survey(options, _renderer(options))
+    report, examples = survey(options)
     if options.to is not None:
         rows = list(standard_rows(examples))
         write_rows(options, rows)
         say(f"Wrote {len(rows):,} rows to {options.to}" + (". Ties are not among them." if report.ties else ""))
     return report
-
-
-def _renderer(options: DataOptions) -> data.Renderer | None:
-    if options.model is None:
-        return None
-    from align.pretrained import Pretrained
-
-    return data.Renderer(Pretrained.find(options.model, options.trust_remote_code), options)

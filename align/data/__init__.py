@@ -1,7 +1,7 @@
 """From files to examples to token ids.
 
-`sources` finds files, `containers` turns them into rows, `recognition` finds the layout, `rows` makes
-examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
+`sources` finds files, `containers` turns them into rows, `mapping` and `recognition` find the layout,
+`rows` makes examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
 """
 
 from align.data.held_out import divide, split

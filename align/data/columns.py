@@ -1,6 +1,7 @@
 """The column names that we know, by the part that each plays."""
 
 import re
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ ROLES = {
     "system": ("system", "system_prompt", "system_message"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_reply", "preferred_output", "preferred"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_reply", "non_preferred_output",
-                 "dispreferred"),
+                 "dispreferred", "rejected_messages"),
     "probability": ("probability",),
     "margin": ("margin",),
     "first": (),
@@ -26,7 +27,12 @@ ROLES = {
     "ranks": ("ranks", "rank"),
     "response": ("response", "completion", "output", "answer", "reply"),
     "score": ("score", "rating", "reward", "overall_score", "helpfulness"),
+    "label": ("kto_tag", "thumbs", "thumb"),
 }  # fmt: skip
+
+# Beside a single reply these mark it as good or bad, but only if their values say so.
+MAYBE_LABELS = (*ROLES["winner"], "thumbs_up", "feedback", "vote", "liked", "good", "is_good", "desirable")
+NO_COLUMN = "none"  # in --columns, for a role that no column plays
 
 # Two replies side by side are a stem with a pair of endings, such as response_a and response_b.
 STEMS = ("response", "reply", "answer", "output", "completion", "conversation", "human_ref", "result", "prediction")
@@ -40,6 +46,15 @@ KNOWN = frozenset(name for names in [*ROLES.values(), *SIDES] for name in names)
 def column_name(name: Any) -> str:
     """Letter case, spaces, hyphens and stray marks make no difference."""
     return re.sub(r"\W+", "_", str(name).lower()).strip("_") or str(name)
+
+
+def column_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def split_path(path: str) -> list[str]:
+    """The steps of a.0.b, which may also be written a[0].b."""
+    return [step.strip() for step in re.sub(r"\[(-?\d+)\]", r".\1", path).split(".")]
 
 
 def position(name: Any) -> int | None:

@@ -41,14 +41,16 @@ def read_file(path: Path, options: Reading) -> Rows:
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.") from error
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
+    from align.data.arrow_rows import BATCH_ROWS, arrow_rows
+
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(1024):
-                yield from batch.to_pylist()
+            for batch in file.iter_batches(BATCH_ROWS):
+                yield from arrow_rows(batch)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a Parquet file that can be read: {first_line(error)}") from error
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from align.data.ledger import BadRow
 from align.data.limits import check_row
+from align.data.tools import as_calls
 from align.prefixes import shared_length
 from align.records import Message, Text
 
@@ -19,6 +20,12 @@ _ROLES = {
 }  # fmt: skip
 
 _CLEAN_ROLES = ("user", "assistant", "system")
+
+# The keys by which trainers say whether a turn is trained, and the values that they take.
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
+_WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_REASONING_PARTS = ("thinking", "reasoning")
+_BESIDE_CONTENT = {"tool_calls", "reasoning_content", *_REASONING_PARTS}  # a message with these needs no text
 
 _HH_START = re.compile(r"\s*Human:")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant): ?")
@@ -40,7 +47,7 @@ def _is_clean(value: Any) -> bool:
 
 def is_turn(value: Any) -> bool:
     names = {str(name).lower() for name in value} if isinstance(value, dict) else set()
-    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+    return bool(names & {"role", "from"} and names & {"content", "value", "function_call", *_BESIDE_CONTENT})
 
 
 def is_transcript(value: Any) -> bool:
@@ -102,30 +109,62 @@ def _message(turn: dict[str, Any], column: str) -> Message:
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in _ROLES:
         raise BadRow(f"{column} has a message with the unknown role {speaker:.30}")
-    if not turn.get("tool_calls", True):
-        del turn["tool_calls"]
-    content = turn.pop("content", turn.pop("value", "" if "tool_calls" in turn else None))
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
+    role, content = _ROLES[speaker], turn.pop("content", turn.pop("value", None))
+    old_call = turn.pop("function_call", None)
+    calls = turn.pop("tool_calls", None) or old_call
+    if speaker == "function_call" and not calls:  # ShareGPT keeps the call in the text
+        if not content:
+            raise BadRow(f"{column} has a function_call that is empty")
+        calls, content = content, None
+    if isinstance(calls, str) and calls.strip() and (calls := decoded(calls)) is None:
+        raise BadRow(f"{column} has a tool call that is not JSON")
+    if calls:
+        turn["tool_calls"] = as_calls(calls, column)
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    if isinstance(content, list):
+        content, reasoning = _text_and_reasoning(content, column)
+        if reasoning and reasoning != turn.get("reasoning_content"):
+            turn["reasoning_content"] = str(turn.get("reasoning_content", "")) + reasoning
+    if content is None and turn.keys() & _BESIDE_CONTENT:
+        content = ""
     if not isinstance(content, str | int | float):
         raise BadRow(f"{column} has a message whose content is not text")
-    if speaker == "function_call":  # ShareGPT keeps the call as JSON in the text
-        calls = decoded(str(content))
-        if not isinstance(calls, dict | list):
-            raise BadRow(f"{column} has a function_call that is not JSON")
-        turn["tool_calls"] = [
-            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
-        ]
-        content = ""
-    for call in turn.get("tool_calls", ()) if isinstance(turn.get("tool_calls"), list) else ():
-        function = call.get("function") if isinstance(call, dict) else None
-        if isinstance(function, dict) and isinstance(
-            function.get("arguments"), str
-        ):  # OpenAI's; templates want a dictionary
-            function["arguments"] = decoded(function["arguments"]) or function["arguments"]
-    return {"role": _ROLES[speaker], "content": content if isinstance(content, str) else json.dumps(content), **turn}
+    weights = {key: turn.pop(key) for key in (*_WEIGHT_KEYS, "masked", "train_detail") if key in turn}
+    if role == "assistant" and not _is_trained(weights, column):
+        turn["weight"] = 0
+    return {"role": role, "content": content if isinstance(content, str) else json.dumps(content), **turn}
+
+
+def _text_and_reasoning(parts: list[Any], column: str) -> tuple[str, str]:
+    """Of a message whose content is a list of typed parts."""
+    text: list[str] = []
+    reasoning: list[str] = []
+    for given in parts:
+        part = given if isinstance(given, dict) else {}
+        is_reasoning = part.get("type") in _REASONING_PARTS
+        keys = (*_REASONING_PARTS, "text") if is_reasoning else ("text",)
+        said = next((part[key] for key in keys if part.get(key) is not None), None)
+        if is_reasoning and isinstance(said, list):  # Mistral's has parts of its own
+            said = "".join(_text_and_reasoning(said, column))
+        if not isinstance(said, str):
+            raise BadRow(f"{column} has a message whose content is not text")
+        (reasoning if is_reasoning else text).append(said)
+    return "".join(text), "".join(reasoning)
+
+
+def _is_trained(weights: dict[str, Any], column: str) -> bool:
+    """A turn is trained whole or not at all. torchtune's `masked` means the opposite of the other keys."""
+    if weights.pop("train_detail", None):
+        raise BadRow(f"{column} has a message with train_detail, but a turn is trained whole or not at all")
+    trained = True
+    for key, value in weights.items():
+        if not (word := str(value).strip().lower()):
+            continue
+        if word not in _WEIGHTS:
+            raise BadRow(f"{column} has a message whose {key} is {word:.20}, and not 0 or 1")
+        trained &= not _WEIGHTS[word] if key == "masked" else _WEIGHTS[word]
+    return trained
 
 
 def transcript_turns(text: str) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Examples to imitate: demonstrations, and the winners of preferences."""
+"""Examples to imitate: demonstrations, replies that are marked good, and the winners of preferences."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,28 +8,71 @@ from align.data.imitation import DemonstrationRenderer
 from align.data.ledger import Ledger, Unusable
 from align.data.prepare import Comparison, usable
 from align.data.verdicts import TIE
-from align.records import Example
+from align.records import Example, as_messages
+
+MARKED_BAD = "its reply is marked bad"
+RATED_LOW = "its best reply is marked bad or rated low (--columns score=none ignores ratings)"
 
 
 def demonstrations(
     examples: Sequence[Example], renderer: DemonstrationRenderer, max_length: int | None, ledger: Ledger
 ) -> list[Comparison]:
     """Each has one reply, and no preferences."""
-    winners = []
-    for example in examples:
-        wins = Counter(
-            p.chosen if p.probability > TIE else p.rejected for p in example.preferences if p.probability != TIE
-        )
-        if wins or len(example.replies) == 1:
-            best = wins.most_common(1)[0][0] if wins else 0
-            winners.append(replace(example, replies=(example.replies[best],), preferences=()))
-        else:
-            reason = "none of its replies wins" if example.replies else "it has no reply to imitate"
-            ledger.add(Unusable(reason), example.file, example.row)
     kept = []
-    for each in usable(winners, renderer, max_length, ledger):
+    for each in usable(to_imitate(examples, renderer.all_turns, ledger), renderer, max_length, ledger):
         if each.group.replies[0].trained_tokens:
             kept.append(each)
         else:
-            ledger.add(Unusable("none of the assistant's tokens fits"), each.example.file, each.example.row)
+            ledger.add(Unusable("none of the tokens to train on fits"), each.example.file, each.example.row)
     return kept
+
+
+def to_imitate(examples: Sequence[Example], all_turns: bool, ledger: Ledger) -> list[Example]:
+    """An example for each reply that the data wants imitated. The rows that have none go into the ledger."""
+    kept = []
+    for example in examples:
+        try:
+            best = [_with_one_reply(example, place) for place in _best_replies(example)]
+            weighted = [each for each in best if _has_a_turn_to_train(each, all_turns)]
+            if not weighted:
+                raise Unusable("all of the assistant's turns have weight 0" if all_turns else "its reply has weight 0")
+        except Unusable as problem:
+            ledger.add(problem, example.file, example.row)
+        else:
+            kept += weighted
+    return kept
+
+
+def _best_replies(example: Example) -> list[int]:
+    """Where replies are marked, the good ones with the top score. Otherwise the one that wins most often."""
+    if example.marks:
+        good = [place for place, mark in enumerate(example.marks) if mark]
+        if not good:
+            raise Unusable(RATED_LOW if example.scores else MARKED_BAD)
+        if not example.scores:
+            return good
+        top = max(example.scores[place] for place in good)
+        return [place for place in good if example.scores[place] == top]
+    if len(example.replies) == 1:
+        return [0]
+    wins = Counter(p.chosen if p.probability > TIE else p.rejected for p in example.preferences if p.probability != TIE)
+    if not wins:
+        raise Unusable("none of its replies wins" if example.replies else "it has no reply to imitate")
+    return [wins.most_common(1)[0][0]]
+
+
+def _with_one_reply(example: Example, place: int) -> Example:
+    if len(example.replies) == 1:
+        return example
+    one = slice(place, place + 1)
+    return replace(
+        example, replies=example.replies[one], preferences=(), scores=example.scores[one], marks=example.marks[one]
+    )
+
+
+def _has_a_turn_to_train(example: Example, all_turns: bool) -> bool:
+    turns = as_messages(example.replies[0], "assistant")
+    if all_turns:
+        turns += as_messages(example.prompt, "user")
+    weights = [turn.get("weight", 1) for turn in turns if turn["role"] == "assistant"]
+    return not weights or any(weights)

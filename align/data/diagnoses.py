@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from align.data.columns import ROLES
 from align.data.conversations import is_conversation, shared_prompt
 from align.data.layouts import Row
 from align.errors import UserError
@@ -30,19 +31,14 @@ def what_is_missing(fields: dict[str, str], voters: list[str], rows: list[Row], 
         return (
             f"{name} lists replies, but no scores or ranks order them. If the best is first: --columns ranked={name}."
         )
-    if "response" in fields and voters:
-        return (
-            f"{voters[0]} marks single replies as good or bad, so they are neither pairs nor demonstrations. "
-            f"If it holds 1 and 0, --columns score={voters[0]} compares the replies that share a prompt."
-        )
-    if voters:
+    if voters and "response" not in fields:
         return (
             f"it has a winner column, {voters[0]}, but not the two replies. {listed} Name them with "
             "--columns first=NAME,second=NAME, or if their text is in another file, join the two first."
         )
     return (
         f"no layout fits. {listed} Name its fields, as --columns prompt=NAME,chosen=NAME,rejected=NAME. "
-        "Where there is no header, give positions from 1."
+        f"Where there is no header, give positions from 1. The fields are {', '.join(ROLES)}."
     )
 
 

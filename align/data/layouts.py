@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["pair", "verdict", "ranked", "scored list", "scored", "demonstration", "prompt"]
+Kind = Literal["pair", "verdict", "ranked", "scored list", "scored", "marked", "demonstration", "prompt"]
 Need = Literal["prompts", "replies", "preferences", "anything"]
 Row = dict[str, Any]
 
@@ -13,7 +13,8 @@ _READ = {
     "verdict": (*_ASKING, "first", "second", "strength", "first_score", "second_score"),
     "ranked": (*_ASKING, "ranked"),
     "scored list": (*_ASKING, "replies", "scores", "ranks"),
-    "scored": (*_ASKING, "response", "score"),
+    "scored": (*_ASKING, "response", "score", "label"),
+    "marked": (*_ASKING, "response", "label"),
     "demonstration": (*_ASKING, "response"),
     "prompt": _ASKING,
 }
@@ -29,10 +30,11 @@ class Layout:
     repeats_prompt: bool = False  # each reply's text begins with the prompt's
     exact: bool = False  # some of its replies begin with a space, so those that do not are meant not to
     no_prompts: bool = False  # its prompts are all empty, so an empty one is no slip
+    late_labels: tuple[str, ...] = ()  # columns that its first rows lack, and that may yet mark a later row's reply
 
     @property
     def compares(self) -> bool:
-        return self.kind not in ("demonstration", "prompt")
+        return self.kind not in ("marked", "demonstration", "prompt")
 
     def columns(self) -> dict[str, str]:
         """The fields that the layout rests on."""

@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from align.data.gathering import digest
 from align.data.ledger import Ledger, Unusable
-from align.data.reading import describe, digest
+from align.data.reading import describe
 from align.data.renderer import Renderer
 from align.errors import UserError
 from align.options.shared import Speaking

@@ -5,26 +5,31 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from align.data.columns import ROLES, SIDES, column_name, position
-from align.data.conversations import as_text, is_transcript
+from align.data.columns import MAYBE_LABELS, ROLES, SIDES, column_names
+from align.data.conversations import as_list, as_text, is_transcript, is_turn
 from align.data.diagnoses import check_no_prompt_is_missed, what_is_missing
 from align.data.layouts import Kind, Layout, Need, Row
 from align.data.ledger import BadRow
+from align.data.mapping import ColumnMapping
+from align.data.marks import ANSWERS, SENTIMENTS, are_marks, are_words, as_mark, as_word, is_blank
 from align.data.verdicts import winner_labels
-from align.errors import UserError, suggest
-from align.options.shared import Reading
-from align.records import Text, as_messages
+from align.errors import UserError
+from align.records import Text, as_messages, last_said
 
 OPTIONAL = ("system", "probability", "margin")  # any row may bring these, so the first rows need not
 CONVERSATIONS = ("messages", "conversations", "conversation", "context")
 MORE_PROMPT = ("question", "query", "context", "instruction", "problem")  # beside another prompt, they add to it
 
 
-def recognise(file: str, rows: list[Row], options: Reading, need: Need) -> Layout:
+def recognise(
+    file: str, rows: list[Row], mapping: ColumnMapping, winner_values: Sequence[str] | None, need: Need
+) -> Layout:
     """`rows` are the table's first ones, under their plain column names."""
-    table = _Table(file, rows, options)
+    rows = [mapping.extended(row) for row in rows]
+    table = _Table(file, rows, mapping.roles)
     table.claim_prompt()
     table.claim_replies()
+    table.claim_the_reply_beside_a_rejected_one()
     fields, voters, kind = table.fields, table.voters(), table.kind(need)
     if kind is None or ("prompt" not in fields and kind not in ("pair", "verdict")):
         if need != "prompts" or "prompt" not in fields:
@@ -44,27 +49,33 @@ def recognise(file: str, rows: list[Row], options: Reading, need: Need) -> Layou
     return Layout(
         _name(kind, fields, voters, rows[0]),
         kind,
-        {role: ROLES[role][0] for role in OPTIONAL} | fields,
+        {role: "" if role in table.unplayed else ROLES[role][0] for role in OPTIONAL} | fields,
         tuple(voters),
-        winner_labels(sides, voters, votes, options.winner_values) if kind == "verdict" else {},
+        winner_labels(sides, voters, votes, winner_values) if kind == "verdict" else {},
         repeats_prompt=bool(sides) and all(_begins(row.get(side), row.get(prompt)) for row in rows for side in sides),
         exact=any(str(row.get(name)).startswith(" ") for row in rows for name in (*sides, fields.get("response", ""))),
         no_prompts=all(value == "" for value in table.values(prompt)),
+        late_labels=table.late_labels() if kind == "demonstration" else (),
     )
 
 
 class _Table:
     """Roles claim columns, those that --columns gives first."""
 
-    def __init__(self, file: str, rows: list[Row], options: Reading) -> None:
+    def __init__(self, file: str, rows: list[Row], roles: dict[str, list[str]]) -> None:
         self.file, self.rows = file, rows
-        self.columns = list(dict.fromkeys(name for row in rows for name in row))
-        self.mapped = _mapped(file, self.columns, options)
+        self.columns = column_names(rows)
+        self.mapped = {role: names for role, names in roles.items() if names}
+        self.unplayed = set(roles) - set(self.mapped)
         self.fields = {role: names[0] for role, names in self.mapped.items()}
-        self.free = [name for name in self.columns if not any(name in names for names in self.mapped.values())]
+        taken = {name for names in self.mapped.values() for name in names}
+        self.free = [name for name in self.columns if name not in taken]
 
     def values(self, name: str) -> list[Any]:
         return [row[name] for row in self.rows if row.get(name) is not None]
+
+    def filled(self, name: str) -> list[Any]:
+        return [value for value in self.values(name) if not is_blank(value)]
 
     def texts(self, name: str) -> list[Text]:
         """Those of a column's values that are words or messages."""
@@ -74,8 +85,13 @@ class _Table:
                 texts.append(as_text(value, name))
         return [text for text in texts if text and not str(text).isdecimal()]
 
+    def _has_turns(self, name: str) -> bool:
+        return any(is_turn(item) for value in self.values(name) for item in as_list(value) or ())
+
     def claim(self, role: str, names: Sequence[str]) -> None:
-        if role not in self.fields and (found := next((name for name in names if name in self.free), None)):
+        if role in self.fields or role in self.unplayed:
+            return
+        if found := next((name for name in names if name in self.free), None):
             self.fields[role] = found
             self.free.remove(found)
 
@@ -83,6 +99,7 @@ class _Table:
         """No part of the prompt may go missing: a second column is its earlier turns, or more of its text."""
         self.claim("prompt", [name for name in ROLES["prompt"] if self.texts(name)])
         self.claim("prompt", [name for name in ROLES["prompt"] if name not in CONVERSATIONS])
+        self.claim("prompt", [name for name in CONVERSATIONS if self._has_turns(name)])  # broken, as its rows will say
         self.claim("input", ROLES["input"])
         asked = self.texts(self.fields.get("prompt", ""))
         if "prompt" in self.mapped or not asked or not isinstance(asked[0], str):
@@ -119,6 +136,22 @@ class _Table:
         if "response" in fields and any(_lists_replies(value) for value in self.values(fields["response"])):
             fields.setdefault("ranked" if fields["response"] == "output" else "replies", fields.pop("response"))
 
+    def claim_the_reply_beside_a_rejected_one(self) -> None:
+        """With no chosen column, the winner is the row's response, or the last message of its conversation."""
+        fields = self.fields
+        if "chosen" in fields or "rejected" not in fields:
+            return
+        if all(as_word(value) in ANSWERS for value in self.filled(fields["rejected"])):
+            return  # it is a flag, and holds no replies
+        if "response" in fields and "response" not in self.mapped:
+            fields["chosen"] = fields.pop("response")
+        elif self._prompts_end_in_replies() and "history" not in fields:
+            fields["chosen"] = fields.pop("prompt")
+
+    def _prompts_end_in_replies(self) -> bool:
+        prompts = self.texts(self.fields.get("prompt", ""))
+        return any(as_messages(text, "user")[-1]["role"] == "assistant" for text in prompts)
+
     def _is_helpsteer(self) -> bool:
         """Elsewhere, a preference of 1 or 2 may name a side."""
         names = tuple(self.fields.get(role) for role in ("first", "strength", "prompt"))
@@ -149,13 +182,61 @@ class _Table:
             listed = row.get(fields["replies"])
             rated = _is_list(listed) and str(listed).lstrip("[ \n").startswith("{")
             return "scored list" if rated or {"scores", "ranks"} & set(fields) else None
-        last = [as_messages(text, "user")[-1]["role"] for text in self.texts(fields.get("prompt", ""))]
-        if "response" not in fields and "assistant" not in last:
+        if "response" not in fields and not self._prompts_end_in_replies():
             return None if voters and voters[0] not in ("label", "labels") else "prompt"
+        if need in ("preferences", "anything"):
+            self._claim_label(need)
+        return "scored" if "score" in fields else "marked" if "label" in fields else "demonstration"
+
+    def _claim_label(self, need: Need) -> None:
+        """Find the column that marks each row's one reply as good or bad, if there is one."""
+        fields = self.fields
+        if "label" in fields or "label" in self.unplayed:
+            return
         if "score" in fields:
-            return "scored"
-        marks = {str(vote).lower() for voter in voters for vote in self.values(voter)}
-        return None if need != "replies" and marks and marks <= {"true", "false", "0", "1"} else "demonstration"
+            scores = self.filled(fields["score"])
+            are_thumbs = are_words(scores) or fields["score"] in (*ROLES["label"], *MAYBE_LABELS)
+            if are_thumbs and are_marks(scores):
+                fields["label"] = fields.pop("score")
+                return
+            if need == "preferences":
+                return
+        others = {name for role, name in fields.items() if role != "winner"}
+        names = [name for name in (*self.voters(), *MAYBE_LABELS) if name not in others]
+        label = next((name for name in names if self._may_mark_replies(name)), None)
+        if label is None:
+            return
+        words = self._replies_and_labels(label)
+        are_answers = all(reply in ANSWERS and as_mark(reply) == as_mark(word) for reply, word in words)
+        are_classes = "score" in fields and not are_words(self.filled(label))  # as when sampled from labelled texts
+        if are_answers or are_classes:
+            raise UserError(
+                f"{self.file}: {label} may mark each reply as good or bad, or may say something else, such as the "
+                f"right answer. If it marks them, add --columns label={label}. If not, add --columns label=none."
+            )
+        fields["label"] = label
+
+    def _may_mark_replies(self, name: str) -> bool:
+        """A classification task's labels do not: they are sentiments, or are what the replies say."""
+        if not are_marks(self.filled(name)):
+            return False
+        words = self._replies_and_labels(name)
+        is_sentiment = name in ("label", "labels") and any(word in SENTIMENTS for _, word in words)
+        return not is_sentiment and any(reply != word for reply, word in words)
+
+    def _replies_and_labels(self, name: str) -> list[tuple[str, str]]:
+        """Each row's reply and its value in this column, as plain words."""
+        column, words = self.fields.get("response") or self.fields["prompt"], []
+        for row in self.rows:
+            with suppress(BadRow):
+                words.append(
+                    (as_word(last_said(as_text(row.get(column), column), "assistant")), as_word(row.get(name)))
+                )
+        return words
+
+    def late_labels(self) -> tuple[str, ...]:
+        names = () if "label" in self.unplayed else (*ROLES["label"], *MAYBE_LABELS)
+        return tuple(name for name in names if not self.filled(name))
 
     def _claim_side_scores(self) -> None:
         for stem in ("winner_model_", "score_", "score", "rating_", "rating"):
@@ -164,30 +245,12 @@ class _Table:
                 self.fields |= names
 
 
-def _mapped(file: str, columns: list[str], options: Reading) -> dict[str, list[str]]:
-    """What --columns says. Only `winner` may have several columns, joined by +."""
-    mapped: dict[str, list[str]] = {}
-    for given, wanted in options.columns.items():
-        if (role := column_name(given)) not in ROLES:
-            raise UserError(f"--columns: there is no field {given}.{suggest(role, ROLES)} They are {', '.join(ROLES)}.")
-        mapped[role] = []
-        for name in str(wanted).split("+") if role == "winner" else [str(wanted)]:
-            place = position(name)
-            if column_name(name) in columns:
-                mapped[role].append(column_name(name))
-            elif place is not None and 1 <= place <= len(columns):
-                mapped[role].append(columns[place - 1])
-            else:
-                raise UserError(
-                    f"{file} has no column {name}.{suggest(name, columns)} It has {', '.join(columns):.300}."
-                )
-    return mapped
-
-
 def _name(kind: Kind, fields: dict[str, str], voters: list[str], row: Row) -> str:
     if kind == "pair":
         if fields["chosen"] == "preferred_output":
             return "OpenAI preferences"
+        if fields["chosen"] in CONVERSATIONS:
+            return "conversations and a rejected reply"
         if "prompt" not in fields:
             return (
                 "HH-RLHF transcripts" if is_transcript(row.get(fields["chosen"])) else "pairs with the prompt implied"
@@ -200,9 +263,13 @@ def _name(kind: Kind, fields: dict[str, str], voters: list[str], row: Row) -> st
         if not voters and "strength" in fields:
             return "HelpSteer preferences"
         return "two replies and their votes" if len(voters) > 1 else "two replies and a winner"
-    return {"ranked": "ranked lists", "demonstration": "demonstrations", "prompt": "prompts"}.get(
-        kind, "scored replies"
-    )
+    names = {
+        "ranked": "ranked lists",
+        "marked": "replies marked good or bad",
+        "demonstration": "demonstrations",
+        "prompt": "prompts",
+    }
+    return names.get(kind, "scored replies")
 
 
 def _is_list(value: Any) -> bool:

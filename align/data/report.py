@@ -3,23 +3,27 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
+from align.data.demonstrations import demonstrations, to_imitate
+from align.data.gathering import digest
+from align.data.imitation import DemonstrationRenderer
 from align.data.layouts import Layout
 from align.data.ledger import Ledger, Places, Unusable, name_rows, plural
 from align.data.prepare import nothing_to_compare, usable
-from align.data.reading import digest, read
+from align.data.reading import read
 from align.data.renderer import Renderer
 from align.data.rows import under_system
 from align.data.verdicts import TIE
 from align.options import DataOptions
-from align.records import Example, Group, Text, as_messages
+from align.records import Example, Group, Message, Text, as_messages
 
 PERCENTILES = (5, 50, 95, 100)
 LISTED = 20  # rows named for each finding
-SHOWN = 700  # characters of each text in the example
+SHOWN = 700  # characters of each text in the example, or of each stretch of it that is trained or not
 
 
 @dataclass
@@ -81,26 +85,33 @@ class DataReport:
         return "\n".join([*lines, "", self.example]).rstrip()
 
 
-def survey(options: DataOptions, renderer: Renderer | None) -> tuple[DataReport, list[Example]]:
-    """The report, and the examples that are not left out."""
-    ledger = Ledger(options.skip_bad_rows)
+def survey(options: DataOptions) -> tuple[DataReport, list[Example]]:
+    """The report, and the examples that are not left out: of demonstrations by SFT, and of preferences by DPO."""
+    ledger, model = Ledger(options.skip_bad_rows), _Model(options) if options.model else None
     data = read(options.data, options, "anything", ledger)
     report = DataReport({file: _described(layout) for file, layout in data.layouts.items()}, data.rows)
+    report.unit = "tokens" if model else "characters"
     _count(report, data.examples)
-    examples = []
-    for example in data.examples:
-        if data.layouts[example.file].compares and (reason := nothing_to_compare(example)):
-            ledger.add(Unusable(reason), example.file, example.row)
-        else:
-            examples.append(under_system(example, options.system))
-
+    examples: list[Example] = []
     sizes: list[tuple[int, list[int]]] = []
-    if renderer is None:
-        sizes = [(_characters(e.prompt), [_characters(reply) for reply in e.replies]) for e in examples]
-        report.example = _as_read(examples[0]) if examples else ""
-    else:
-        report.unit, candidates, examples = "tokens", examples, []
-        for comparison in usable(candidates, renderer, options.max_length, ledger):
+    for file, rows in groupby(data.examples, key=lambda example: example.file):
+        candidates = [under_system(example, options.system) for example in rows]
+        imitated = _is_for_imitation(data.layouts[file], candidates)
+        if data.layouts[file].compares and not imitated:
+            candidates = _with_a_difference(candidates, ledger)
+        if model is None:
+            kept = to_imitate(candidates, options.all_turns, ledger) if imitated else candidates
+            examples += kept
+            sizes += [(_characters(each.prompt), [_characters(reply) for reply in each.replies]) for each in kept]
+            if kept and not report.example:
+                report.example = _as_read(kept[0])
+            continue
+        renderer = model.for_demonstrations if imitated else model.for_preferences
+        for comparison in (
+            demonstrations(candidates, model.for_demonstrations, options.max_length, ledger)
+            if imitated
+            else usable(candidates, renderer, options.max_length, ledger)
+        ):
             example, group = comparison.example, comparison.group
             examples.append(example)
             sizes.append((len(group.prompt), [len(reply.ids) for reply in group.replies]))
@@ -110,6 +121,39 @@ def survey(options: DataOptions, renderer: Renderer | None) -> tuple[DataReport,
     report.usable, report.left_out = len(examples), ledger.reasons()
     _measure(report, examples, sizes)
     return report, examples
+
+
+class _Model:
+    """The trainers' own renderers for --model. Each loads a tokenizer, so it is made only if the data needs it."""
+
+    def __init__(self, options: DataOptions) -> None:
+        from align.pretrained import Pretrained
+
+        self.options = options
+        self.pretrained = Pretrained.find(str(options.model), options.trust_remote_code)
+
+    @cached_property
+    def for_preferences(self) -> Renderer:
+        return Renderer(self.pretrained, self.options)
+
+    @cached_property
+    def for_demonstrations(self) -> DemonstrationRenderer:
+        return DemonstrationRenderer(self.pretrained, self.options, self.options.all_turns)
+
+
+def _is_for_imitation(layout: Layout, examples: Sequence[Example]) -> bool:
+    """Whether a file has replies, but no two of them to compare."""
+    return layout.kind != "prompt" and not any(example.preferences for example in examples)
+
+
+def _with_a_difference(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
+    kept = []
+    for example in examples:
+        if reason := nothing_to_compare(example):
+            ledger.add(Unusable(reason), example.file, example.row)
+        else:
+            kept.append(example)
+    return kept
 
 
 def _described(layout: Layout) -> str:
@@ -177,25 +221,32 @@ def _titled(example: Example, prompt: str, replies: Sequence[str], heading: str)
         titles[only.chosen], titles[only.rejected] = "chosen", "rejected"
     parts = [heading]
     for title, text in zip(["prompt", *titles], [prompt, *replies], strict=True):
-        parts += [f"--- {title}", text if len(text) <= SHOWN else f"{text[: SHOWN // 2]} [...] {text[-SHOWN // 2 :]}"]
+        parts += [f"--- {title}", text]
     return "\n".join(parts)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= SHOWN else f"{text[: SHOWN // 2]} [...] {text[-SHOWN // 2 :]}"
 
 
 def _as_read(example: Example) -> str:
     prompt, *replies = (
-        text
-        if isinstance(text, str)
-        else "\n".join(f"{turn['role']}: {turn['content']}{turn.get('tool_calls', '')}" for turn in text)
+        _shortened(text if isinstance(text, str) else "\n".join(map(_turn_as_read, text)))
         for text in (example.prompt, *example.replies)
     )
     return _titled(example, prompt, replies, f"Row {example.row}, as read:")
+
+
+def _turn_as_read(turn: Message) -> str:
+    speaker = f"{turn['role']} (not trained)" if "weight" in turn else turn["role"]
+    return f"{speaker}: {turn['content']}{turn.get('tool_calls', '')}"
 
 
 def _as_rendered(example: Example, group: Group, renderer: Renderer) -> str:
     replies = []
     for reply in group.replies:
         runs = groupby(zip(reply.ids, reply.trained or [1] * len(reply.ids), strict=True), key=lambda pair: pair[1])
-        texts = [(trained, renderer.text([token for token, _ in run])) for trained, run in runs]
+        texts = [(trained, _shortened(renderer.text([token for token, _ in run]))) for trained, run in runs]
         replies.append("".join(f"«{text}»" if trained else text for trained, text in texts))
     heading = f"Row {example.row}, as {renderer.name} reads it, with «trained tokens» marked:"
-    return _titled(example, renderer.text(group.prompt), replies, heading)
+    return _titled(example, _shortened(renderer.text(group.prompt)), replies, heading)

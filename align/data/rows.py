@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from align.data import verdicts
-from align.data.columns import ROLES, column_name
 from align.data.conversations import (
     as_list,
     as_text,
@@ -16,20 +15,29 @@ from align.data.conversations import (
 )
 from align.data.layouts import Layout, Need, Row
 from align.data.ledger import BadRow
+from align.data.lists import listed, scored_list
+from align.data.marks import as_mark, mark
+from align.data.tools import are_tools, as_tools, shows_padding, with_declared_integers, without_padding
 from align.records import Example, Message, Preference, Text, as_messages, last_said
-
-MAX_REPLIES = 256  # to one prompt; every two of them make a pair
 
 _USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second", "ranked", "replies")
 
 
 def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> Example:
-    fields = layout.fields
+    fields, judged = layout.fields, need in ("preferences", "anything")
+    tools = _tools(row, fields.get("prompt", ""))
+    if shows_padding(tools):
+        row = without_padding(row)
+        tools = without_padding(tools, in_tools=True)
     prompt = _prompt(layout, row) if "prompt" in fields else None
     replies: list[Text] = []
+    scores: list[float] = []
     preferences: tuple[Preference, ...] = ()
     try:  # even where only prompts are needed, the replies may hold more of the prompt
-        replies, preferences = _replies(layout, row, judged=need in ("preferences", "anything"))
+        if layout.kind == "scored list":
+            replies, scores, preferences = scored_list(layout, row)
+        else:
+            replies, preferences = _replies(layout, row, judged)
     except BadRow:
         if need != "prompts" or prompt is None:
             raise
@@ -40,9 +48,14 @@ def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> 
         prompt = with_system(prompt, system)
     used = {fields[role] for role in _USED if role in fields}
     columns = {name: value for name, value in row.items() if name not in used}
-    if tools := _tools(row, fields.get("prompt", "")):
+    if tools:
         columns["tools"] = tools
-    return Example(prompt, tuple(replies), preferences, columns, file, number, layout.exact)
+        prompt = with_declared_integers(prompt, tools)
+        replies = [with_declared_integers(reply, tools) for reply in replies]
+    if judged and replies and layout.kind == "scored":  # compared once all of its prompt's rows are read
+        scores = [verdicts.number(row.get(fields["score"]), fields["score"])]
+    marks = _marks(layout, row) if judged and len(replies) == 1 else ()
+    return Example(prompt, tuple(replies), preferences, columns, file, number, layout.exact, tuple(scores), marks)
 
 
 def with_system(prompt: Text, system: str | None) -> Text:
@@ -116,45 +129,21 @@ def _replies(layout: Layout, row: Row, judged: bool) -> tuple[list[Text], tuple[
         case "verdict":
             return [reply("first"), reply("second")], (verdicts.verdict(layout, row),) if judged else ()
         case "ranked":
-            items = _listed(row, fields["ranked"])
+            items = listed(row, fields["ranked"])
             return [as_text(item, fields["ranked"]) for item in items], verdicts.by_score(
                 [-i for i in range(len(items))]
             )
-        case "scored list":
-            texts, scores = _scored(layout, row)
-            return [as_text(text, fields["replies"]) for text in texts], verdicts.by_score(scores)
-        case "scored" if judged:
-            verdicts.number(row.get(fields["score"]), fields["score"])  # compared once all its prompt's rows are read
     return [reply("response")] if "response" in fields and layout.kind != "prompt" else [], ()
 
 
-def _listed(row: Row, column: str) -> list[Any]:
-    if not (items := as_list(row.get(column))):
-        raise BadRow(f"{column} is not a list with something in it")
-    if len(items) > MAX_REPLIES:
-        raise BadRow(f"{column} is over the limit of {MAX_REPLIES} replies")
-    return items
-
-
-def _scored(layout: Layout, row: Row) -> tuple[list[Any], list[float]]:
-    """Replies, and scores in which more is better: from two lists side by side, or from one list of records."""
-    fields, items = layout.fields, _listed(row, layout.fields["replies"])
-    for role, sign in (("scores", 1), ("ranks", -1)):
-        if role in fields:
-            if len(marks := _listed(row, fields[role])) != len(items):
-                raise BadRow(f"{fields[role]} and {fields['replies']} differ in length")
-            return items, [sign * verdicts.number(mark, fields[role]) for mark in marks]
-    texts, scores = [], []
-    for item in items:
-        record = {column_name(name): value for name, value in item.items()} if isinstance(item, dict) else {}
-        text = next((name for name in (*ROLES["response"], "content", "text") if name in record), None)
-        mark = next((name for name in (*ROLES["score"], "rank") if name in record), None)
-        if text is None or mark is None:
-            raise BadRow(f"each of {fields['replies']} needs a response, and a score or a rank")
-        if record[mark] is not None:  # a reply that nobody rated is in no pair
-            texts.append(record[text])
-            scores.append(verdicts.number(record[mark], mark) * (-1 if mark == "rank" else 1))
-    return texts, scores
+def _marks(layout: Layout, row: Row) -> tuple[bool, ...]:
+    """Whether the row's one reply is good, if the row says."""
+    if layout.kind in ("marked", "scored") and "label" in layout.fields:
+        return (mark(row.get(layout.fields["label"]), layout.fields["label"]),)
+    for name in layout.late_labels:
+        if name in row and (good := as_mark(row[name])) is not None:
+            return (good,)
+    return ()
 
 
 def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Text, list[Text]]:
@@ -165,6 +154,10 @@ def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Te
     if prompt is None and layout.kind == "verdict" and all(isinstance(reply, str) for reply in replies):
         return "", replies  # two texts judged on their own, which share an opening only by chance
     talks = [list(reply) for reply in replies if not isinstance(reply, str) and reply[0]["role"] in ("system", "user")]
+    if prompt is None and layout.kind == "pair" and len(talks) == 1 and talks[0] == replies[0]:
+        if talks[0][-1]["role"] != "assistant":
+            raise BadRow(f"{layout.fields['chosen']} does not end with the assistant's reply")
+        return talks[0][:-1], [talks[0][-1:], replies[1]]  # the rejected reply stands in for the last message
     if prompt is None or (replies and len(talks) == len(replies)):
         implied, replies = shared_prompt(replies)
         if prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] == "system":
@@ -186,13 +179,14 @@ def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Te
     return prompt, [reply.removeprefix(" ") if isinstance(reply, str) else reply for reply in replies]
 
 
-def _tools(row: Row, prompt_column: str) -> list[Any] | None:
+def _tools(row: Row, prompt_column: str) -> list[dict[str, Any]]:
     inside = row.get(prompt_column)
     tools = row.get("tools") or (inside.get("tools") if isinstance(inside, dict) else None)  # OpenAI's are in `input`
     if isinstance(tools, str):
         tools = decoded(tools) if tools.strip() else []
         if tools is None:
             raise BadRow("tools is not JSON")
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow("tools is not a list of JSON schemas")
-    return tools
+    if not tools and "functions" in row:  # OpenAI's older name, which other data uses for other things
+        functions = as_list(row["functions"])
+        tools = functions if are_tools(functions) else None
+    return as_tools(tools) if tools else []

@@ -102,7 +102,17 @@ def _in_memory(name: str, source: Any, split: str | None, splits: Sequence[str])
     elif split:
         raise UserError(f"{name}: this dataset has no splits.")
     if hasattr(source, "with_format"):
-        source = source.with_format(None)
+        return Table(name, enumerate(_dataset_rows(source), 1))
     if isinstance(source, Mapping | Iterator) or not isinstance(source, Iterable) or hasattr(source, "iloc"):
         raise UserError(f"--data must be a name, a Dataset or a list of dictionaries, not a {type(source).__name__}.")
     return Table(name, enumerate(source, 1))
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Any]:
+    from align.data.arrow_rows import BATCH_ROWS, arrow_rows
+
+    if dataset.features is None:  # a stream of Python objects, which Arrow has not touched
+        yield from dataset.with_format(None)
+    else:
+        for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
+            yield from arrow_rows(batch)

@@ -65,7 +65,7 @@ def verdict(layout: Layout, row: Row) -> Preference:
     return by_score([number(row.get(fields[role]), fields[role]) for role in ("first_score", "second_score")])[0]
 
 
-def by_score(scores: list[float]) -> tuple[Preference, ...]:
+def by_score(scores: Sequence[float]) -> tuple[Preference, ...]:
     """Every pair of replies. Scores come on any scale, so only their order counts."""
     return tuple(
         Preference(i, j, TIE)
@@ -85,9 +85,15 @@ def _label(value: Any) -> str:
         return column_name(str(value).strip())
 
 
+def names_a_side(value: Any) -> bool:
+    """Whether a value is a verdict whatever the replies' columns are called."""
+    return isinstance(value, str) and _label(value) in (*_WORDS, "a", "b", "model_a", "model_b")
+
+
 def _marks(sides: Sequence[str]) -> list[str]:
     """What tells the two replies' columns apart, if their names say: a and b, or 1 and 2, in either order."""
-    parts = [set(re.findall(r"[a-z]+|\d+", side)) if not side.startswith("column_") else set() for side in sides]
+    is_numbered = [side.startswith("column_") or re.search(r"\.-?\d+(\.|$)", side) for side in sides]  # by place only
+    parts = [set() if any(is_numbered) else set(re.findall(r"[a-z]+|\d+", side)) for side in sides]
     marks = ["".join(own - other) for own, other in (parts, parts[::-1])]
     return marks if sorted(marks) in (["a", "b"], ["1", "2"]) else []
 
@@ -103,7 +109,9 @@ def winner_labels(
     marks = _marks(sides)
     letters = marks if "a" in marks else ["b", "a"] if marks == ["2", "1"] else ["a", "b"]
     labels = dict(_WORDS)
-    for names in (letters, [f"model_{letter}" for letter in letters], marks, sides):
+    own_names = [side.rpartition(".")[2] for side in sides]
+    columns = own_names if len(set(own_names)) == len(sides) and not own_names[0].isdecimal() else []
+    for names in (letters, [f"model_{letter}" for letter in letters], marks, columns):
         labels |= dict(zip(names, (FIRST, SECOND), strict=False))
     if sides[0].startswith("human_ref_") and list(voters) == ["labels"]:  # SHP
         labels |= {"1": labels["a"], "0": labels["b"]}

@@ -107,7 +107,9 @@ class DataOptions(Writing, Loading, Rendering, Reading):
     model: Name | None = None
     """Also show the data as this model would read it, with lengths in its tokens."""
     to: Place | None = None
-    """Write the rows to this JSON Lines file, as prompt, chosen and rejected."""
+    """Write the rows to this JSON Lines file, as prompt, chosen and rejected, or as prompt and completion."""
+    all_turns: bool = True
+    """Show demonstrations as sft trains on them with this option: every assistant's turn, or only the last."""
 
 
 class EvalOptions(Judging, Sampling):

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 from align import data
 from align.options.shared import Reading
+
+INPUTS = Path(__file__).parent / "inputs"
 
 
 def read(source, need="anything", **given):

@@ -184,7 +184,7 @@ def test_demonstrations_keep_their_answer_for_reward_functions():
             "3 verdicts a row",
         ),
         ({"Frage": "Wie geht es?", "chosen": "Gut", "rejected": "Nein"}, "--columns prompt=frage"),
-        ({"prompt": "p", "completion": "a", "label": False}, "good or bad"),
+        ({"prompt": "p", "completion": "a", "kto_tag": "meh"}, "neither good nor bad"),
         ({"prompt": "p", "response1": "a", "response2": "b", "annotator1": 0}, "--winner-values"),
         ({"prompt": "p", "response": "a", "score": "1,200"}, "thousands or decimals"),
         ({"instruction": "i", "input": "j", "context": "k"}, "may all be part of the prompt"),
