@@ -1,5 +1,6 @@
 """Finding a Hugging Face model by name, and reading what describes it. No weights are loaded here."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from align.errors import UserError, first_line
+from align.options.stored import stage_of_chain
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,9 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str, trusted: bool = False) -> "Pretrained":
-        """`name` is a hub name, a model folder or a run folder."""
-        path, source = Path(name), name
+        """`name` is a hub name, a model folder, a run folder or a finished chain's."""
+        source = stage_of_chain(name)
+        path = Path(source)
         if (path / "model" / "config.json").is_file():
             source = str(path / "model")
         elif (path / "recipe.yaml").is_file():
@@ -68,6 +72,19 @@ class Pretrained:
             return rope["original_max_position_embeddings"]  # beyond it, a row's result would depend on its batch
         limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return limit if limit and limit > 0 else None
+
+    def usable_context(self, tokenizer: Any) -> int:
+        """The context, or the tokenizer's limit. RoBERTa's config counts two positions that no token can have."""
+        context, limit = self.context or tokenizer.model_max_length, tokenizer.model_max_length
+        return int(limit if 0 < context - limit <= 2 else context)
+
+    def count_weights(self, as_scorer: bool) -> int:
+        """How many weights it has as a language model, or as a classifier with one output."""
+        config, kind = copy.deepcopy(self.config), transformers.AutoModelForCausalLM
+        if as_scorer:
+            config.num_labels, kind = 1, transformers.AutoModelForSequenceClassification
+        with loading(self.name), torch.device("meta"):
+            return int(kind.from_config(config, trust_remote_code=self.trusted).num_parameters())
 
     def tokenizer(self) -> Any:
         with loading(self.name, "has no tokenizer that loads"):

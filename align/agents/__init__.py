@@ -21,6 +21,7 @@ from align.agents.td3 import TD3
 from align.agents.trpo import TRPO
 from align.errors import UserError, first_line, refuse_later
 from align.options import AgentOptions, resolve
+from align.options.stored import stage_of_chain
 
 __all__ = ["Agent", "load_agent", "make_agent"]
 
@@ -45,6 +46,7 @@ def make_agent(options: AgentOptions) -> Agent[Any]:
 
 def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
     """A trained agent from its run folder, on the CPU. The functions that it was trained with are not loaded."""
+    run = stage_of_chain(os.fspath(run))
     folder = Path(run) / "model" if (Path(run) / "model").is_dir() else Path(run)
     if not (folder / "agent.json").is_file():
         raise UserError(f"{run} is not the folder of a finished align agent run.")

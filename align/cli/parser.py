@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
@@ -13,7 +14,8 @@ from align.options import COMMANDS, RunOptions
 from align.options.agents import AGENTS, AgentOptions, agent_kind
 from align.options.chains import command_of, find_recipe, shipped_chains
 from align.options.recipes import flag, keyword, read_recipe
-from align.options.shared import Options
+from align.options.resuming import stored_options, with_stored
+from align.options.shared import Learning, Options
 
 POSITIONAL = {"data": "data", "agent": "algorithm", "report": "runs"}  # by command, the option that needs no flag
 SEVERAL = ("data", "eval_data", "runs", "reward", "stop")
@@ -29,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:
-    """The command, and only the options that were typed, so that they can override a recipe."""
+    """The command, and the options that override a recipe: those typed, and those that a resumed run supplies."""
     command = arguments[0] if arguments else "--help"
     if command.startswith("-"):
         _top_parser().parse_args([command])
@@ -38,20 +40,30 @@ def parse(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:
     kind = exact = COMMANDS[command]
     if kind is RunOptions:
         return _parse_run(arguments[1:])
-    if kind is AgentOptions:  # its options depend on the algorithm, which a recipe may name
-        first = _Parser(prog="align agent", add_help=False, allow_abbrev=False)
-        first.add_argument("--recipe")
-        recipe = first.parse_known_args(arguments[1:])[0].recipe
-        named = [word for word in arguments[1:2] if not word.startswith("-")] or [
-            word for word in arguments if word in AGENTS
-        ]
-        algorithm = named[0] if named else read_recipe(recipe).get("algorithm") if recipe else None
-        exact = agent_kind(algorithm) if algorithm or not {"-h", "--help"} & set(arguments) else kind
+    if kind is AgentOptions:
+        exact = _agent_kind(arguments[1:])
     given, unknown = _command_parser(exact).parse_known_args(arguments[1:])
     if unknown:
         word = unknown[0].partition("=")[0]
         raise UserError(f"align {exact.title()} has no option {word}.{suggest(word, map(flag, exact.model_fields))}")
-    return kind, {name: value for name, value in vars(given).items() if value not in (None, [])}
+    typed = {name: value for name, value in vars(given).items() if value not in (None, [])}
+    return kind, with_stored(kind, typed) if issubclass(kind, Learning) else typed
+
+
+def _agent_kind(arguments: Sequence[str]) -> type[AgentOptions]:
+    """An agent's options depend on its algorithm, which the command, a recipe or the run in --out names."""
+    first = _Parser(prog="align agent", add_help=False, allow_abbrev=False)
+    first.add_argument("--recipe")
+    first.add_argument("--out", default=AgentOptions.model_fields["out"].default)
+    known = first.parse_known_args(arguments)[0]
+    if arguments and not arguments[0].startswith("-"):
+        return agent_kind(arguments[0])
+    algorithm = next((word for word in arguments if word in AGENTS), None)
+    if algorithm is None and known.recipe:
+        algorithm = read_recipe(known.recipe).get("algorithm")
+    if algorithm is None and {"-h", "--help"} & set(arguments):
+        return AgentOptions
+    return agent_kind(algorithm or stored_options(Path(known.out).expanduser(), "agent").get("algorithm"))
 
 
 def _parse_run(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:

@@ -15,7 +15,7 @@ from align.options.shared import Training
 from align.records import Metrics
 from align.report.replies import replies
 from align.runs.fingerprints import fingerprints
-from align.runs.identity import MAY_CHANGE
+from align.runs.identity import MAY_CHANGE, same_value
 from align.terminal import say
 
 EXAMPLES = 5
@@ -42,7 +42,7 @@ def run_recipe(recipe: str | Path, **given: Any) -> Any:
     if any(getattr(stage.options, "dry_run", False) for stage in stages):
         return {}
     earlier = folder.summary.get("stages", {})
-    with folder.claimed({}, stages=earlier):
+    with folder.claimed({}, {}, stages=earlier):
         for number, stage in enumerate(stages, 1):
             say(f"Stage {number} of {len(stages)}: {stage.name}")
             (_train if isinstance(stage.options, Training) else _write)(stage, folder)
@@ -67,11 +67,12 @@ def _train(stage: Stage, folder: runs.RunFolder) -> None:
 
 
 def _write(stage: Stage, folder: runs.RunFolder) -> None:
-    """It runs again when its options or its inputs have changed."""
+    """It runs again when its inputs have changed, or the options that the recipe and the command give it."""
     options = {name: value for name, value in as_recipe(stage.options).items() if name not in (*MAY_CHANGE, "to")}
     source = {"options": options, "inputs": fingerprints(stage.options, stage.output)}
     before = folder.summary["stages"].get(stage.name, {})
-    done = before.get("status") == "finished" and all(before[name] == source[name] for name in source)
+    done = before.get("status") == "finished" and before["inputs"] == source["inputs"]
+    done = done and all(same_value(name, before["options"].get(name), options.get(name)) for name in stage.written)
     if done and processes.on_main(stage.output.exists)():
         say(f"{stage.output} is up to date.")
         return

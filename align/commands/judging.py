@@ -1,16 +1,21 @@
 """`align eval` on a language model. Its run supplies the defaults, but never a function or trust in remote code."""
 
+import itertools
+import sys
 from pathlib import Path
 
 from align import data, lm
 from align.data.layouts import Need
+from align.data.prepare import length_limit
 from align.data.sources import HELD_OUT
 from align.errors import UserError
 from align.evaluation import Contest, judge_reward_model
 from align.functions import is_own_code, names_a_function
 from align.hardware import Hardware
 from align.options import EvalOptions, resolve
+from align.options.recipes import flag
 from align.options.shared import LanguageTraining, Reading, is_none, listed
+from align.options.stored import INPUTS, whereabouts
 from align.pretrained import Pretrained
 from align.records import Example, Metrics
 from align.rewards import FunctionReward, ModelReward, load_any_judges
@@ -19,21 +24,38 @@ from align.runs.fingerprints import content_digest, local_path
 from align.terminal import say
 
 EXAMPLES, REPLIES = 1000, 256  # without --eval-size
-FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "stop", "skip_bad_rows")
+FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "stop", "skip_bad_rows", "template_date")
 
 
 def judge_language_model(options: EvalOptions) -> Metrics:
     pretrained = Pretrained.find(options.model, options.trust_remote_code)
     folders = (Path(options.model), Path(options.model).parent)
-    summary = next(
-        (read_summary(run) for run in folders if (run / "summary.json").is_file() and (run / "model").exists()), {}
-    )
+    runs = [run for run in folders if (run / "summary.json").is_file() and (run / "model").exists()]
+    summary = _with_inputs_found(runs[0]) if runs else {}
     run = summary.get("options", {})
     unset = {name: run[name] for name in FROM_THE_RUN if name in run and name not in options.model_fields_set}
+    if run.get("max_length") == length_limit(None, pretrained.context or sys.maxsize, run.get("max_new_tokens")):
+        unset.pop("max_length", None)  # the default, which leaves room for this command's --max-new-tokens
     options = resolve(EvalOptions, {name: getattr(options, name) for name in options.model_fields_set} | unset)
     results = (_reward_model if pretrained.is_classifier else _policy)(pretrained, options, summary)
     del results["samples"]
     return results
+
+
+def _with_inputs_found(run: Path) -> Metrics:
+    """A run's summary, with each input under a name that has the same content from here, where there is one."""
+    summary = read_summary(run)
+    options = summary["options"]
+    for option in set(INPUTS) & set(options):
+        choices = [whereabouts(name, summary, run) for name in listed(options[option])]
+        if all(len(names) == 1 for names in choices):
+            continue
+        stored = summary["inputs"].get(f"the content of {flag(option)}")
+        for names in itertools.product(*choices):
+            if content_digest(names, run.resolve()) == stored:
+                options[option] = list(names) if isinstance(options[option], list) else names[0]
+                break
+    return summary
 
 
 def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.Ledger) -> tuple[list[Example], bool]:
@@ -107,8 +129,8 @@ def _with_the_runs_reward(options: EvalOptions, summary: Metrics) -> EvalOptions
     return options.model_copy(update=changes | {"reward_weights": weights, "settings": settings | options.settings})
 
 
-def _require_unchanged(summary: Metrics, name: str, flag: str) -> None:
+def _require_unchanged(summary: Metrics, name: str, remedy: str) -> None:
     """A folder that the run named may since have been trained again."""
     source = summary["options"][name]
     if content_digest(source) != summary["inputs"][f"the content of --{name}"]:
-        raise UserError(f"{source} is gone, or has changed since the run. Name the model to use with {flag}.")
+        raise UserError(f"{source} is gone, or has changed since the run. Name the model to use with {remedy}.")

@@ -15,6 +15,7 @@ from align.options import AgentOptions, EvalOptions, as_recipe
 from align.options.chains import FILES, Stage
 from align.options.recipes import flag
 from align.options.shared import Learning, Reading, Sampling, is_none, listed
+from align.options.stored import POLICIES
 from align.options.training import Comparing, Offline, Online
 from align.pretrained import Pretrained
 from align.records import Example
@@ -25,7 +26,6 @@ from align.terminal import say
 from align.trainers.memory import estimate, plan
 
 NEEDS: dict[str, Need] = {"sft": "anything", "reward": "preferences", "dpo": "preferences", "score": "replies"}
-POLICIES = ("sft", "dpo", "ppo", "grpo", "rloo")
 MAKERS = {  # by option, the commands whose output it can take
     "model": (*POLICIES, "reward", "agent"),
     "reward": ("reward",),

@@ -15,6 +15,7 @@ from align.options import (
     SFTOptions,
     resolve,
 )
+from align.options.resuming import with_stored
 from align.options.training import Offline, Online
 from align.records import Metrics
 from align.report import review
@@ -52,7 +53,7 @@ def train_rloo(**options: Any) -> Metrics:
 
 
 def _train(kind: type[Offline] | type[Online], given: Mapping[str, Any]) -> Metrics:
-    options: Any = resolve(kind, given)
+    options: Any = resolve(kind, with_stored(kind, given))
     from align import trainers
     from align.trainers.memory import estimate
 
@@ -68,6 +69,5 @@ def train_agent(algorithm: str | None = None, **options: Any) -> Metrics:
 
     if processes.count() > 1:
         raise UserError("An agent trains in one process. Start it without torchrun.")
-    return runs.run(
-        make_agent, resolve(AgentOptions, options | ({"algorithm": algorithm} if algorithm else {})), review
-    )
+    given = options | ({"algorithm": algorithm} if algorithm else {})
+    return runs.run(make_agent, resolve(AgentOptions, with_stored(AgentOptions, given)), review)

@@ -11,18 +11,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from align import processes
 from align.errors import UserError, suggest
 from align.functions import names_a_function
 from align.options import COMMANDS
 from align.options.commands import RunOptions
-from align.options.recipes import ACTIONS, flag, keyword, resolve
-from align.options.shared import Options, Training, listed
+from align.options.recipes import ACTIONS, flag, is_true, keyword, resolve
+from align.options.resuming import FUNCTIONS, left_out, stored_options, with_stored
+from align.options.shared import Learning, Options, listed
 from align.records import CONTENTS
 
 FILES = {"pairs": ".jsonl", "sample": ".jsonl", "score": ".jsonl", "eval": ".json"}  # what the other stages write
 STAGES = [name for name, kind in COMMANDS.items() if name in FILES or "steps" in kind.model_fields or name == "agent"]
 OWN_FILES = ("here", "summary", *(name.partition(".")[0] for name in CONTENTS))
-FUNCTIONS = ("reward", "judge", "loss", "advantage")
 
 _REFERENCE = re.compile(r"\$\{([\w-]+)\}")
 
@@ -93,6 +94,7 @@ def chain(path: Path, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             if name not in known:
                 raise UserError(f"{place}no stage takes {flag(name)}.{suggest(flag(name), map(flag, known))}")
     whole = resolve(RunOptions, {"out": out, "restart": restart, "stages": {}})
+    stored = {} if whole.restart else processes.on_main(stored_options)(whole.out, whole.command).get("stages", {})
 
     stages: dict[str, Stage] = {}
     for name, own in written.items():
@@ -105,7 +107,9 @@ def chain(path: Path, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> tu
             options.pop("settings", None)  # they are for another stage's functions
         options |= {option.partition(".")[2]: value for option, value in given.items() if option.startswith(f"{name}.")}
         try:
-            stages[name] = _stage(name, options, whole.out, path.resolve().parent, stages)
+            if stored.get(name, {}).get("command") == own["command"] and not is_true(options.get("restart")):
+                options |= left_out(stored[name], options, whole.out)
+            stages[name] = _stage(name, options, whole, path.resolve().parent, stages)
         except UserError as error:
             raise UserError(f"{path}, stage {name}: {error}") from None
     kept = {name: stage.kept() for name, stage in stages.items()}
@@ -136,7 +140,7 @@ def _fields(options: Mapping[str, Any]) -> set[str]:
     return set(COMMANDS[options["command"]].model_fields) - {"out", "to", "overwrite"}
 
 
-def _stage(name: str, written: dict[str, Any], out: Path, here: Path, earlier: Mapping[str, Stage]) -> Stage:
+def _stage(name: str, written: dict[str, Any], whole: RunOptions, here: Path, earlier: Mapping[str, Stage]) -> Stage:
     def place(match: re.Match[str]) -> str:
         if (wanted := keyword(match[1])) not in earlier:
             raise UserError(f"{match[0]} is not an earlier stage.{suggest(wanted, earlier)}")
@@ -153,7 +157,12 @@ def _stage(name: str, written: dict[str, Any], out: Path, here: Path, earlier: M
         raise UserError(f"it cannot have its own {own.pop()}: it writes to its name, under the recipe's out.")
     kind = COMMANDS[written["command"]]
     written = {option: filled(value, False) for option, value in written.items()}
-    output = out / (name + FILES.get(kind.command, ""))
+    output = whole.out / (name + FILES.get(kind.command, ""))
     given = {option: filled(value, option != "system") for option, value in written.items() if option != "command"}
-    given["out" if issubclass(kind, Training) else "to"] = output
+    if not issubclass(kind, Learning):
+        given["to"] = output
+    elif whole.restart:
+        given["out"] = output
+    else:
+        given = with_stored(kind, given | {"out": output})
     return Stage(name, output, written, given, resolve(kind, given))

@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from align.errors import UserError, suggest
 from align.options.agents import AgentOptions, agent_kind, environment_id
-from align.options.shared import Options
+from align.options.migration import migrate_recipe
+from align.options.shared import Options, is_none
+from align.options.stored import find_summary, relocated, stage_of_chain
 from align.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
@@ -83,7 +85,19 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply to be a recipe.") from error
     if not isinstance(recipe, dict):
         raise UserError(f"{path}: a recipe is lines of `option: value`.")
-    return {keyword(name): value for name, value in recipe.items()}
+    return _as_its_run_is_now(Path(path).expanduser(), {keyword(name): value for name, value in recipe.items()})
+
+
+def _as_its_run_is_now(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
+    """The recipe in a run folder follows that folder, wherever it has gone and whichever release wrote it."""
+    summary = find_summary(path.parent) if path.name == "recipe.yaml" else None
+    if summary is None:
+        return recipe
+    if "migrated_from" in summary:
+        recipe = migrate_recipe(recipe)
+    if recipe.get("out") == summary["options"]["out"]:
+        recipe["out"] = str(path.parent)
+    return relocated(recipe, summary, path.parent)
 
 
 def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
@@ -95,7 +109,7 @@ def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
         raise UserError(f"{path} is a recipe of several stages. Run it with align run.")
     if (command := str(recipe.pop("command", kind.command)).lower()) != kind.command:
         raise UserError(f"{path} is a recipe for align {command}, not for align {kind.command}.")
-    values = recipe | given
+    values = {name: _chains_as_stages(name, value) for name, value in (recipe | given).items()}
     exact: Any = kind
     if kind is AgentOptions:
         exact = agent_kind(values.get("algorithm"))
@@ -112,10 +126,26 @@ def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
         raise UserError("\n".join(problems.values())) from None
 
 
+def _chains_as_stages(option: str, value: Any) -> Any:
+    """Where a model is wanted, a finished chain's folder stands for one of its stages."""
+    if option not in ("model", "reward", "judge", "reference"):
+        return value
+    if isinstance(value, list | tuple):
+        return [_chains_as_stages(option, each) for each in value]
+    if not isinstance(value, str | os.PathLike):
+        return value
+    return stage_of_chain(os.path.expanduser(value), option)  # noqa: PTH111
+
+
+def is_true(value: Any) -> bool:
+    """Whether a switch is on, before its option has read it."""
+    return str(value).lower() in ("true", "yes", "on", "1", "t", "y")
+
+
 def _with_tuned(values: dict[str, Any]) -> dict[str, Any]:
     """An agent's options, over the recipe that we ship for its algorithm and environment, if there is one."""
     wanted = f"{values['algorithm']}-{environment_id(str(values.get('env'))).rpartition('/')[2]}.yaml"
-    if not values.get("env_options") and str(values.get("tuned", True)).lower() in ("true", "yes", "on", "1"):
+    if not values.get("env_options") and is_true(values.get("tuned", True)):
         for file in (files("align.recipes") / "agents").iterdir():
             if file.name == wanted:
                 with as_file(file) as path:
@@ -124,7 +154,9 @@ def _with_tuned(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_none(kind: type[Options], name: str, value: Any) -> Any:
-    """The word none turns off a number that may be absent."""
+    """The word none turns off a number that may be absent, and the trackers."""
+    if name == "track" and is_none(value):
+        return []
     field = kind.model_fields.get(name)
     optional_number = field is not None and set(get_args(field.annotation)) in ({int, type(None)}, {float, type(None)})
     return None if optional_number and str(value).lower() == "none" else value
@@ -139,6 +171,11 @@ def _explain(kind: type[Options], name: str, problem: Mapping[str, Any]) -> str:
     value = problem["input"]
     shown = f" {value!r:.60}" if isinstance(value, str | int | float) else ""
     return f"{flag(name)}{shown}: {cause}." if name else f"{cause}."
+
+
+def holds_placeholder(value: Any) -> bool:
+    """Whether `as_recipe` left some of this value out."""
+    return bool(re.search(r"<secret>|<\S+ in Python>", str(value)))
 
 
 def as_recipe(options: Options) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from align.options.shared import listed
 from align.report.figures import figures
 from align.report.run import Run
 from align.report.verdict import verdict
+from align.run_files import manifest
+from align.terminal import say
 
 KINDS = {
     "sft": "A language model, fine-tuned on demonstrations",
@@ -20,6 +22,11 @@ SHOWN = ("model", "algorithm", "env", "data", "reward", "batch_size", "learning_
 
 
 def write_card(run: Run) -> None:
+    """Write the card, unless the user has written or edited one."""
+    card = run.folder / "model" / manifest.CARD
+    if manifest.is_users(card):
+        say(f"{card} is yours, so it is kept. Its figures may be those of earlier weights.")
+        return
     options, command = run.options, run.options["command"]
     front: dict[str, Any] = {"tags": ["align", command]}
     if command != "agent":
@@ -37,12 +44,15 @@ def write_card(run: Run) -> None:
     lines += ["", *(finding["text"] for finding in verdict(run)), ""]
     if command != "agent":
         lines += ["It has had no test for safety. The terms of its starting model and of its data apply to it.", ""]
-    with replacing(run.folder / "model" / "README.md") as draft:
+    with replacing(card) as draft:
         draft.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+    manifest.add_to_manifest(card)
 
 
 def _as_code(value: Any) -> str:
     """Cards get published, so a path is given by its last part alone."""
+    if isinstance(value, float):
+        return f"`{value:g}`"
     names = [
         Path(name).name if Path(name).is_absolute() or Path(name).exists() else name for name in map(str, listed(value))
     ]

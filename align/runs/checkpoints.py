@@ -1,5 +1,6 @@
 """A run's checkpoints: the whole state at the last one, and the weights at the best step."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,12 @@ class Progress:
     stopped: str | None = None  # why the run ended before its last step
     logs: dict[str, int] = field(default_factory=dict)  # each log's size
     unlogged: dict[str, Any] | None = None  # the last step's metrics, if its validation is yet to succeed
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files in a folder of checkpoints that are align's, drafts included."""
+    ours = re.compile(r"(last|best-\d+)\.pt|\.(last|best-\d+)\.pt\.partial")
+    return [file for file in folder.glob("*") if ours.fullmatch(file.name)]
 
 
 class Checkpoints:
@@ -56,8 +63,8 @@ class Checkpoints:
 
     @processes.on_main
     def _prune(self, best: int | None) -> None:
-        for file in [*self.folder.glob("best-*.pt"), *self.folder.glob(".*.partial")]:
-            if file.stem not in (f"best-{best}", f"best-{self._saved_best}"):
+        for file in checkpoint_files(self.folder):
+            if file.stem not in ("last", f"best-{best}", f"best-{self._saved_best}"):
                 remove(file)
 
     @processes.on_main

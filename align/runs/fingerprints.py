@@ -10,11 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from align import processes
+from align.files import file_digest
 from align.functions import function_file
 from align.options.recipes import flag
 from align.options.shared import Options
-
-INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge", "reference")
+from align.options.stored import INPUTS
+from align.run_files.manifest import CARD, listed_files
 
 
 @processes.on_main
@@ -38,15 +39,20 @@ def local_path(name: str) -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
+def _files(path: Path | None, out: Path | None) -> list[Path]:
+    """The files that make an input what it is. A model's card and the notes that a user keeps beside it do not."""
+    if path is None or not path.is_dir():
+        return [path] if path is not None and path.is_file() else []
+    written = listed_files(path)
+    files = [path / name for name in written] if written else list(path.rglob("*"))
+    visible = [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    outside_the_run = [file for file in visible if out not in file.resolve().parents]
+    return sorted(file for file in outside_the_run if file.is_file() and file.name != CARD)
+
+
 def _parts(value: Any, out: Path | None) -> Iterator[bytes]:
     if isinstance(value, str):
-        path = local_path(value)
-        for file in [] if path is None else sorted(path.rglob("*")) if path.is_dir() else [path]:
-            hidden = path is not None and any(part.startswith(".") for part in file.relative_to(path).parts)
-            beside = file.name == "README.md" or out in file.resolve().parents  # a model card may be edited
-            if file.is_file() and not hidden and (file == path or not beside):
-                with file.open("rb") as content:
-                    yield hashlib.file_digest(content, "sha256").digest()
+        yield from map(file_digest, _files(local_path(value), out))
     elif callable(value):
         yield _behaviour(value).encode(errors="replace")
     elif isinstance(value, Iterable) and not isinstance(value, Iterator):

@@ -12,14 +12,18 @@ import yaml
 
 from align import processes
 from align.errors import UserError, refuse_later
-from align.files import remove, replacing, to_json
+from align.files import replacing, to_json
 from align.options import as_recipe
+from align.options.migration import RUN_FORMAT, model_dependent_options
 from align.options.recipes import flag
+from align.options.resuming import RESOLVED
 from align.options.shared import Resumable, listed
-from align.records import CONTENTS, LOGS, RUN_FORMAT, Metrics
-from align.run_files import find_summary
-from align.runs.fingerprints import INPUTS, fingerprints, local_path
-from align.runs.identity import differences, extends
+from align.options.stored import INPUTS, find_summary, places
+from align.records import CONTENTS, LOGS, Metrics
+from align.run_files import manifest
+from align.runs.clearing import adopt_old_card, clear
+from align.runs.fingerprints import fingerprints, local_path
+from align.runs.identity import differences, extends, is_lifted
 
 LOCK, BUDGET = ".lock", ".micro-tokens"
 
@@ -31,13 +35,14 @@ class RunFolder:
     """
 
     def __init__(self, options: Resumable, also: Sequence[Path] = ()) -> None:
-        """`also` is what the run writes besides the usual files."""
+        """`also` is what a chain's stages write."""
         self.path, self.restart, self.recipe = options.out, options.restart, as_recipe(options)
-        self._written = [*(self.path / name for name in CONTENTS), *also]
+        self._stages = also
+        written = [*(self.path / name for name in CONTENTS), *also]
         for recipe in (self.recipe, *self.recipe.get("stages", {}).values()):
             for name, source in ((key, each) for key in INPUTS for each in listed(recipe.get(key))):
                 path = local_path(source) or Path(source)
-                if any(path.resolve().is_relative_to(ours.resolve()) for ours in self._written):
+                if any(path.resolve().is_relative_to(ours.resolve()) for ours in written):
                     raise UserError(f"{flag(name)} {source} is part of --out {self.path}. Choose another --out.")
         self.inputs = fingerprints(options, self.path)
         self.summary = self._own_summary()
@@ -45,8 +50,17 @@ class RunFolder:
     @processes.on_main
     def is_finished(self) -> bool:
         """A run whose model is gone is exported again."""
-        exported = (self.path / "model").exists()
-        return self.summary.get("status") == "finished" and exported and not extends(self.summary, self.recipe)
+        if self.summary.get("status") != "finished" or not manifest.is_complete(self.path / "model"):
+            return False
+        return not (self._has_more_to_do(self.summary) and (self.path / "checkpoints" / "last.pt").exists())
+
+    def _has_more_to_do(self, summary: Metrics) -> bool:
+        return extends(summary, self.recipe) or is_lifted(summary.get("stopped"), self.recipe)
+
+    def resolved(self) -> Metrics:
+        """The values that the run worked out as it began, for the options that still ask for a default."""
+        stored = self.summary.get("options", {})
+        return {name: stored[name] for name in RESOLVED if name in stored and self.recipe[name] is None}
 
     @processes.on_main
     def _own_summary(self) -> Metrics:
@@ -62,41 +76,59 @@ class RunFolder:
         if self.restart or summary["status"] == "discarded":
             return {}
         refuse_later(self.path, summary["format"], RUN_FORMAT)
+        if "migrated_from" in summary and "model" in summary["options"] and "model" in self.recipe:
+            summary["options"] |= self._options_that_depend_on_the_model(summary["options"])
         if changes := differences(summary, self.recipe, self.inputs):
             raise UserError(
                 f"--out {self.path} holds another run ({'; '.join(changes)}). "
                 "Choose another --out, or add --restart to discard it."
             )
         if summary["status"] == "finished" and extends(summary, self.recipe):
-            if summary["stopped"]:
-                raise UserError(f"{self.path} cannot be extended: it stopped because {summary['stopped']}.")
+            if summary["stopped"] and not is_lifted(summary["stopped"], self.recipe):
+                raise UserError(
+                    f"{self.path} cannot be extended: it stopped because {summary['stopped']}. "
+                    "Raise that limit too, or set it to none."
+                )
             if not (self.path / "checkpoints" / "last.pt").exists():
                 raise UserError(f"{self.path} cannot be extended, because its checkpoint is gone.")
         return summary
 
+    def _options_that_depend_on_the_model(self, stored: Metrics) -> Metrics:
+        from align.pretrained import Pretrained  # agents do without Transformers
+
+        pretrained = Pretrained.find(self.recipe["model"], self.recipe["trust_remote_code"])
+        weights = pretrained.count_weights(as_scorer=stored["command"] == "reward")
+        return model_dependent_options(stored, weights, pretrained.usable_context(pretrained.tokenizer()))
+
     @contextmanager
-    def claimed(self, inputs: Mapping[str, str], **fields: Any) -> Iterator[None]:
+    def claimed(self, inputs: Mapping[str, str], resolved: Metrics, **fields: Any) -> Iterator[None]:
         """Hold the folder against other runs, and mark it as this run's with these fields of its summary.
 
-        A fresh start clears what a run writes. The user's own files stay.
+        `resolved` holds the values that stand in for defaults. A fresh start deletes what align wrote, and no more.
         """
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
         self._acquire(lock)
         try:
             self.inputs |= inputs
-            fresh = not self._own_summary()  # again: another run may have come and gone while ours was loading
+            earlier = self._own_summary()  # again: another run may have come and gone while ours was loading
+            self._prepare(earlier)
+            self.recipe |= resolved
             versions = {name: version(name) for name in ("align-rlhf", "torch", "transformers")}
-            self.summary = {"format": RUN_FORMAT, "status": "discarded", "train_seconds": 0.0, "eval": {}, **fields}
+            self.summary = {"format": RUN_FORMAT, "status": "running", "train_seconds": 0.0, "eval": {}, **fields}
             self.summary |= {"versions": versions | {"python": platform.python_version()}}
-            self.summary |= {"options": self.recipe, "inputs": self.inputs}
-            if fresh and processes.is_main():
-                self.report()  # so that a kill while clearing leaves nothing that looks like a run
-                for path in self._written:
-                    remove(path)
+            self.summary |= {"options": self.recipe, "inputs": self.inputs, "places": places(self.recipe, self.path)}
             with self._running():
                 yield
         finally:
             lock.release()
+
+    @processes.on_main
+    def _prepare(self, earlier: Metrics) -> None:
+        if earlier:
+            adopt_old_card(self.path, earlier)
+            return
+        for run in (self.path, *self._stages):
+            clear(run)
 
     @processes.on_main
     def _acquire(self, lock: filelock.BaseFileLock) -> None:

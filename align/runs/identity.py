@@ -1,12 +1,17 @@
-"""Whether the run in a folder is the one that is being asked for."""
+"""Whether the run in a folder is the one that is being asked for, and whether it has more to do."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from align.files import to_json
-from align.options.recipes import flag
+from align.options.recipes import flag, keyword
+from align.options.resuming import RESOLVED
+from align.options.shared import listed
+from align.options.stored import INPUTS, selector
 from align.records import Metrics
+from align.runs.fingerprints import local_path
 
 # These do not bear on the result.
 MAY_CHANGE = (
@@ -20,6 +25,8 @@ MAY_CHANGE = (
     "cuda_graphs",
     "gradient_checkpointing",
 )
+LIMITS = ("kl_budget", "token_kl_budget", "stop_at")  # these say only when to stop early
+TOKENS = "the data as tokens"
 
 
 def extends(summary: Metrics, recipe: Mapping[str, Any]) -> bool:
@@ -30,6 +37,20 @@ def extends(summary: Metrics, recipe: Mapping[str, Any]) -> bool:
     return steps > summary["planned_steps"] if summary["status"] == "finished" else steps >= summary["first_planned"]
 
 
+def limit_passed(stopped: str) -> tuple[str, float]:
+    """The option and its value, as a reason for stopping early names them."""
+    found = re.search(r"(--[\w-]+) (-?[\d.]+(?:e[-+]\d+)?)", stopped)
+    return (keyword(found[1]), float(found[2])) if found else ("", 0.0)
+
+
+def is_lifted(stopped: str | None, recipe: Mapping[str, Any]) -> bool:
+    """Whether the limit that stopped a run early is now higher, or gone."""
+    name, passed = limit_passed(stopped or "")
+    if name not in LIMITS:
+        return False
+    return recipe[name] is None or float(f"{recipe[name]:g}") > passed  # rounded, as the reason has it
+
+
 def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str, str]) -> list[str]:
     """`inputs` are the digests known so far. Those of hub models and datasets come only once they are loaded.
 
@@ -38,9 +59,31 @@ def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str
     stored, now = summary["options"], json.loads(to_json(recipe))
     if stored["command"] != now["command"]:
         return [f"it is one of align {stored['command']}"]
-    free = (*MAY_CHANGE, "stages", *["steps"] * extends(summary, recipe))
-    changed = [name for name in now if name not in free and stored.get(name, now[name]) != now[name]]
+    free = {*MAY_CHANGE, *LIMITS, "stages", *summary.get("may_change", ())}
+    free |= {name for name in RESOLVED if now.get(name) is None}
+    if extends(summary, recipe):
+        free |= {"steps", "eval_every"}
+    fixed = [name for name in now if name in stored and name not in free]
+    changed = [name for name in fixed if not same_value(name, stored[name], now[name])]
+    if changed:
+        return [f"{flag(name)} was {stored[name]}, and is now {now[name]}" for name in changed]
     known = {name: digest for name, digest in summary["inputs"].items() if name not in summary.get("to_mend", ())}
-    return [f"{flag(name)} was {stored[name]}, and is now {now[name]}" for name in changed] or [
-        f"{name} has changed" for name, digest in inputs.items() if known.get(name, digest) != digest
-    ]
+    if "migrated_from" in summary and _data_is_known_by_content(now):
+        known.pop(TOKENS, None)  # an earlier release may have made other tokens of the same rows
+    return [f"{name} has changed" for name, digest in inputs.items() if known.get(name, digest) != digest]
+
+
+def same_value(option: str, stored: Any, now: Any) -> bool:
+    """An input on this machine may be spelled in any way. The digest of its content says whether it is the same."""
+    if option not in INPUTS or len(listed(stored)) != len(listed(now)):
+        return bool(stored == now)
+    return all(
+        before == name or (local_path(name) is not None and selector(before) == selector(name))
+        for before, name in zip(listed(stored), listed(now), strict=True)
+    )
+
+
+def _data_is_known_by_content(recipe: Mapping[str, Any]) -> bool:
+    """A dataset on the hub is known only by its tokens."""
+    names = [*listed(recipe.get("data")), *listed(recipe.get("eval_data"))]
+    return all(name.lower() in ("none", "<rows in python>") or local_path(name) for name in names)

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from align import processes
 from align.errors import OverBudget, RewardFailed, UserError
-from align.files import remove, replacing
+from align.files import drafting
 from align.options.shared import Learning
 from align.records import Metrics
+from align.run_files.manifest import install
 from align.runs.checkpoints import Checkpoints
 from align.runs.folder import RunFolder
+from align.runs.identity import is_lifted, limit_passed
 from align.runs.signals import stop_requests
 from align.runs.trackers import check_installed, tracking
 from align.terminal import progress, say
@@ -40,6 +42,10 @@ class Learner(Protocol):
     floor: float  # with no step that scores this, the starting weights are the best
     facts: Metrics  # about its data, for the summary
     inputs: dict[str, str]  # digests of what it loaded, by a name fit for a message
+
+    @property
+    def resolved(self) -> Metrics:
+        """What it worked out for the options that ask for a default, so that the run can store it."""
 
     def step(self) -> Metrics: ...
 
@@ -71,6 +77,7 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
         say(f"{folder.path} holds this run, finished. --restart runs it again.")
         return folder.summary
     check_installed(options)
+    options = options.model_copy(update=folder.resolved())
     if (tokens := folder.budget()) is not None:
         options = options.model_copy(
             update={"micro_tokens": min(tokens, getattr(options, "micro_tokens", 0) or tokens)}
@@ -86,7 +93,7 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
 
 def _run(learner: Learner, folder: RunFolder, options: Learning, review: Review) -> None:
     plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
-    with folder.claimed(learner.inputs, data=learner.facts, **plan):
+    with folder.claimed(learner.inputs, learner.resolved, data=learner.facts, **plan):
         try:
             loop = _Loop(learner, folder, options, review)
             loop.train()
@@ -105,12 +112,20 @@ class _Loop:
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         state, self.progress = self.checkpoints.load()
         folder.trim_logs(self.progress.logs)
+        if is_lifted(self.progress.stopped, folder.recipe):
+            self._go_on()
         if state is not None:
             learner.load_state_dict(state)
             say(f"Resuming {folder.path} from step {learner.done}.")
         elif learner.floor > -math.inf:
             self._keep_as_best(learner.floor)
         self._told: set[str] = set()
+
+    def _go_on(self) -> None:
+        """Forget why the run stopped. A step that was the best for reaching its goal now scores just that goal."""
+        if self.progress.best_score == math.inf:
+            _, self.progress.best_score = limit_passed(str(self.progress.stopped))
+        self.progress.stopped = None
 
     @property
     def over(self) -> bool:
@@ -213,15 +228,15 @@ class _Loop:
         if not processes.is_main():
             self.learner.export(model)  # it writes nothing, but holds some of the weights
             return
-        with replacing(model) as draft:
+        with drafting(model) as draft:
             draft.mkdir()
             try:
                 self.learner.export(draft)
             except SafetensorError as error:
                 raise UserError(f"{model} cannot be written: {error}") from error
             if (draft / "adapter").exists():
-                remove(adapter)
-                (draft / "adapter").replace(adapter)
+                install(draft / "adapter", adapter)
+            install(draft, model)
 
     @contextmanager
     def _overhead(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from align.trainers.parts.offline import OfflineTrainer
 class SFTTrainer(OfflineTrainer):
     def __init__(self, options: SFTOptions) -> None:
         super().__init__(options)
-        self.renderer = renderer = DemonstrationRenderer(self.pretrained, options, options.all_turns)
+        self.renderer = renderer = DemonstrationRenderer(self.pretrained, self.options, options.all_turns)
         self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.ledger))
         self.policy = self.load(lm.load_policy)
         lm.place([self.policy])

@@ -121,7 +121,7 @@ def test_the_folder_holds_what_the_manual_says_and_its_recipe_repeats_the_run(ba
         p.name for p in Path("run").iterdir()
     }
     assert json.loads(Path("run/summary.json").read_text()) == summary
-    assert (summary["format"], summary["status"]) == (1, "finished")
+    assert (summary["format"], summary["status"]) == (2, "finished")
     assert summary["train_seconds"] > 0
     assert [line["step"] for line in tiny.read_rows(Path("run/metrics.jsonl"))] == [1, 2, 3]
     assert yaml.safe_load(Path("run/recipe.yaml").read_text())["batch_size"] == 8

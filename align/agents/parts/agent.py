@@ -17,7 +17,7 @@ from align import rl
 from align.agents.parts.environments import Environments, Transitions
 from align.agents.parts.spaces import is_atari
 from align.errors import UserError
-from align.files import to_json
+from align.files import share_weights_like, to_json
 from align.hardware import pick_device, threads
 from align.options import AgentOptions, as_recipe
 from align.records import Metrics
@@ -98,6 +98,10 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         return {"score": found, "return": found}
 
     @property
+    def resolved(self) -> Metrics:
+        return {"eval_every": self.eval_every}
+
+    @property
     def share(self) -> float:
         """How much of the full rate is left."""
         return self.schedule.share(self.done - 1) if getattr(self.options, "decay", True) else 1.0
@@ -156,6 +160,7 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         safetensors.torch.save_file(self.weights(), folder / "agent.safetensors")
         description = {"format": FORMAT, "options": as_recipe(self.options)}
         (folder / "agent.json").write_text(to_json(description, indent=2), encoding="utf-8")
+        share_weights_like(folder / "agent.json")
 
     def weights(self) -> dict[str, Tensor]:
         return super().state_dict()

@@ -45,7 +45,7 @@ class PairTrainer(OfflineTrainer, ABC):
     def __init__(self, options: Comparing) -> None:
         self.objective = PairObjective(options)
         super().__init__(options)
-        self.renderer = data.Renderer(self.pretrained, options, for_scorer=self.wanted == "scores")
+        self.renderer = data.Renderer(self.pretrained, self.options, for_scorer=self.wanted == "scores")
         self.read(
             options, "preferences", lambda rows: data.comparisons(rows, self.renderer, options.max_length, self.ledger)
         )

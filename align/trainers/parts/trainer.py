@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from align import data, lm, rl
+from align.data.prepare import length_limit
 from align.options.training import Offline, Online
 from align.pretrained import Pretrained
+from align.records import Metrics
 from align.seeds import seeded_torch
 from align.trainers.memory import plan
 
@@ -25,6 +28,8 @@ class Trainer:
     default_rate = 5e-5
 
     def __init__(self, options: Offline | Online) -> None:
+        if options.template_date is None:
+            options = options.model_copy(update={"template_date": date.today().isoformat()})
         self.options, self.pretrained = options, Pretrained.find(options.model, options.trust_remote_code)
         self.hardware, self.ledger = plan(options), data.Ledger(options.skip_bad_rows)
         self.done = 0
@@ -44,10 +49,24 @@ class Trainer:
         return lm.Optimiser(model, model.trunk.hardware.dtype, self.options.max_grad_norm)
 
     @property
-    def rate(self) -> float:
+    def peak_rate(self) -> float:
         default = self.default_rate * min(1.0, AT_WEIGHTS / self.optimiser.model.trunk.size)
-        peak = self.options.learning_rate or default * (LORA_RATE if self.options.lora_rank else 1)
-        return peak * self.schedule.share(self.done)
+        return self.options.learning_rate or default * (LORA_RATE if self.options.lora_rank else 1)
+
+    @property
+    def rate(self) -> float:
+        return self.peak_rate * self.schedule.share(self.done)
+
+    @property
+    def resolved(self) -> Metrics:
+        new_tokens = getattr(self.options, "max_new_tokens", None)
+        return {
+            "learning_rate": self.peak_rate,
+            "steps": self.schedule.steps,
+            "eval_every": self.eval_every,
+            "max_length": length_limit(self.options.max_length, self.renderer.context, new_tokens),
+            "template_date": self.options.template_date,
+        }
 
     def weights(self) -> dict[str, Tensor]:
         return self.optimiser.weights()

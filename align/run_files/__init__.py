@@ -6,16 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from align.errors import UserError, refuse_later
-from align.records import RUN_FORMAT, Metrics
-
-
-def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
-    """Of any format, if align wrote one there."""
-    try:
-        summary = json.loads(Path(run, "summary.json").read_bytes())
-        return summary if summary["options"]["command"] and isinstance(summary["format"], int) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+from align.options.migration import RUN_FORMAT
+from align.options.stored import find_summary
+from align.records import Metrics
 
 
 def read_summary(run: str | os.PathLike[str]) -> Metrics:

@@ -1,0 +1,98 @@
+"""Reading a run's summary, and finding the files and models that it names from wherever the run is now."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from align.errors import UserError
+from align.options.migration import migrate
+from align.options.shared import listed
+from align.records import Metrics
+
+INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge", "reference")
+POLICIES = ("sft", "dpo", "ppo", "grpo", "rloo")
+
+
+def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
+    """The summary that align wrote in this folder, if it did. An earlier format is migrated."""
+    try:
+        summary = json.loads(Path(run, "summary.json").read_bytes())
+        if not (summary["options"]["command"] and isinstance(summary["format"], int)):
+            return None
+        recipe = Path(run, "recipe.yaml")  # it is written each time that the run starts
+        return migrate(summary, date.fromtimestamp(recipe.stat().st_mtime) if recipe.exists() else date.today())
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def selector(name: str) -> str:
+    """The `:function` or `:split` that ends a name, or nothing. One letter before a colon is a drive."""
+    found = re.search(r"(?<=..):[\w.-]+$", name)
+    return found[0] if found else ""
+
+
+def places(options: Mapping[str, Any], run: Path) -> dict[str, str]:
+    """For each input that is named by a relative path, the way to it from the run folder."""
+    groups = (options, *options.get("stages", {}).values())
+    names = [name for group in groups for option in INPUTS for name in listed(group.get(option))]
+    paths = [Path(name.removesuffix(selector(name))) for name in names]
+    relative = [path for path in paths if not path.is_absolute() and os.path.exists(path)]  # noqa: PTH110
+    try:
+        return {str(path): os.path.relpath(path.resolve(), run.resolve()) for path in relative}
+    except ValueError:  # the run is on another drive
+        return {}
+
+
+def whereabouts(name: str, summary: Metrics, run: Path) -> list[str]:
+    """The names under which one of a run's inputs may be found now, likeliest first. The last is the stored one.
+
+    The working directory may be another, and the run may have been copied or moved together with its input.
+    """
+    path, out = Path(name.removesuffix(selector(name))), Path(summary["options"]["out"])
+    way = summary.get("places", {}).get(str(path))
+    if way is None and path.is_absolute() == out.is_absolute() and path.drive == out.drive:
+        way = os.path.relpath(path, out)
+    beside_the_run = (run / way).resolve() if way else None
+    if beside_the_run is None or beside_the_run == path.resolve() or not os.path.exists(beside_the_run):  # noqa: PTH110
+        return [name]
+    return [f"{beside_the_run}{selector(name)}", name]
+
+
+def relocated(options: Mapping[str, Any], summary: Metrics, run: Path) -> dict[str, Any]:
+    """A run's stored options, with each input under its likeliest name from here."""
+
+    def found(value: Any) -> Any:
+        if isinstance(value, list):
+            return [found(each) for each in value]
+        return whereabouts(value, summary, run)[0] if isinstance(value, str) else value
+
+    moved = {name: found(value) if name in INPUTS else value for name, value in options.items()}
+    if isinstance(stages := options.get("stages"), dict):
+        moved["stages"] = {
+            title: relocated(stage, summary, run) if isinstance(stage, dict) else stage
+            for title, stage in stages.items()
+        }
+    return moved
+
+
+def stage_of_chain(name: str, option: str = "model") -> str:
+    """The stage that a finished chain's folder stands for as this option. Any other name is returned as it is."""
+    summary = find_summary(name)
+    if summary is None or summary["options"]["command"] != "run":
+        return name
+    if summary["status"] != "finished":
+        raise UserError(f"{name} is a chain that has not finished. Resume it, or name the folder of one of its stages.")
+    commands = {str(Path(name, title)): stage["command"] for title, stage in summary["stages"].items()}
+    last_policy = [folder for folder, command in commands.items() if command in (*POLICIES, "agent")][-1:]
+    reward_models = [folder for folder, command in commands.items() if command == "reward"]
+    by_option = {"reward": reward_models, "judge": reward_models + last_policy, "reference": last_policy}
+    fitting = by_option.get(option, last_policy or reward_models[-1:])
+    if not fitting:
+        raise UserError(f"{name} is a chain in which no stage trains a model for --{option}.")
+    if len(fitting) > 1:
+        raise UserError(f"{name} is a chain with several models for --{option}. Name one of {', '.join(fitting)}.")
+    return fitting[0]
