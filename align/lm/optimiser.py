@@ -102,6 +102,20 @@ class Optimiser:
             )
         return float(norm), finite
 
+    @torch.no_grad()
+    def take_back(self, share: float) -> None:
+        """Undo this share of the last step. Adam's moments say what that was, so no copy of the weights is needed."""
+        settings = self._adam.param_groups[0]
+        first_decay, second_decay = settings["betas"]
+        steps = torch.stack([self._adam.state[master]["step"] for master in self.masters.values()]).tolist()
+        for master, step in zip(self.masters.values(), steps, strict=True):
+            if step == 0:  # it has never had a gradient
+                continue
+            state = self._adam.state[master]
+            root = (state["exp_avg_sq"] / (1 - second_decay**step)).sqrt_().add_(settings["eps"])
+            master.addcdiv_(state["exp_avg"], root, value=share * settings["lr"] / (1 - first_decay**step))
+        self._lower()
+
     def discard(self) -> None:
         self._gradients.zero_()
         for name, weight in self._weights.items():

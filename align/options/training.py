@@ -95,10 +95,10 @@ class Online(Surrogate, LanguageTraining, Judging, Sampling):
     """Price of a nat of KL from the starting model, in standard deviations of that model's reward."""
     kl_target: float | None = Field(None, gt=0)
     """Adapt β toward this many nats a reply. Default: β is fixed."""
-    max_update_kl: float = Field(0.05, gt=0)
-    """Stop a rollout's updates once the policy has moved this many nats a token."""
+    max_update_kl: float | None = Field(0.05, gt=0)
+    """Stop a rollout's updates, or scale back its only one, at this many nats a token of movement. Or none."""
     cut_off_penalty: float = Field(1.0, ge=0)
-    """What a chat reply loses by running out of tokens, in standard deviations of the reward."""
+    """What a chat reply loses by running out of tokens, in standard deviations. A failed reply loses no more."""
     eval_size: int = Field(64, ge=1)
     """Most held-out replies to report on, up to four to a prompt. Half as many pick the best step."""
     judge: NameOrFunction | None = None
@@ -122,6 +122,8 @@ class PPOOptions(Clipping, Online):
 
     out: Place = Path("runs/ppo")
     """The run folder. The same command again resumes the run in it."""
+    value_coef: float = Field(1.0, ge=0)
+    """The critic's learning rate, as a multiple of the policy's."""
     value_clip: float | None = Field(0.2, gt=0)
     """How far a value may move on one rollout, or none."""
 

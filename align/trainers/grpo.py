@@ -22,7 +22,7 @@ class GRPOTrainer(OnlineTrainer):
         super().__init__(options, Objective(options, self._baseline))
 
     def step(self) -> Metrics:
-        rollout = self.collector.collect(self.done)
+        rollout = self.collect()
         nothing = torch.zeros_like(rollout.ref_logp)
         episodes = Episodes.of_replies(rollout.rewards(nothing, 0.0), nothing, rollout.mask)
         logp = rollout.replies.logp if self.policy.samples_exactly else None  # or the first training pass finds them

@@ -23,11 +23,9 @@ class PPOTrainer(OnlineTrainer):
 
     def __init__(self, options: PPOOptions) -> None:
         super().__init__(options, Objective(options))
-        self.critic_optimiser = self.make_optimiser(self.critic)
-        self._level_critic(*self.calibration)
 
     def step(self) -> Metrics:
-        options, rollout = self.options, self.collector.collect(self.done)
+        options, rollout = self.options, self.collect()
         logp = rollout.replies.exact_logp(self.policy)
         rewards = rollout.rewards(rl.kl_estimate(logp, rollout.ref_logp), self.kl.beta)
         values, updates = self._train_critic(rollout, rewards)
@@ -46,9 +44,10 @@ class PPOTrainer(OnlineTrainer):
 
         def loss(outputs: lm.Outputs, rows: list[int], old: Tensor, _: list[int]) -> Tensor:
             _advantages, returns = Episodes.of_replies(rewards[rows], old, outputs.mask).gae(options.gamma, options.lam)
-            return options.value_coef * rl.value_loss(outputs.values, returns, old, options.value_clip)
+            return rl.value_loss(outputs.values, returns, old, options.value_clip)
 
-        return self.fit(self.critic_optimiser, rollout, "values", loss)
+        rate = options.value_coef * self.rate  # as a weight on the loss, the critic's own Adam would cancel it
+        return self.fit(self.critic_optimiser, rate, rollout, "values", loss)
 
     def other_roles(self) -> list[lm.Model]:
         """The critic starts from the reward model if that reads the policy's tokens: it knows what a good reply is."""
@@ -64,9 +63,13 @@ class PPOTrainer(OnlineTrainer):
         self.critic = lm.critic_from(scorer.model if scorer and fits else self.policy, self.options.lora_rank)
         return [self.critic]
 
+    def make_optimisers(self) -> None:
+        super().make_optimisers()
+        self.critic_optimiser = self.make_optimiser(self.critic)
+
     @torch.no_grad()
-    def _level_critic(self, groups: list[Group], scores: list[float]) -> None:
-        """Put it in the scores' units, and make its mean value the mean score.
+    def level_other_roles(self, groups: list[Group], scores: list[float]) -> None:
+        """Put the critic in the scores' units, and make its mean value the mean score.
 
         A reward model has only ever scored whole replies, and may rate all unfinished ones far lower. To GAE, stopping
         would then look good wherever it came.

@@ -18,7 +18,7 @@ class RLOOTrainer(OnlineTrainer):
         super().__init__(options, Objective(options, self._baseline))
 
     def step(self) -> Metrics:
-        rollout = self.collector.collect(self.done)
+        rollout = self.collect()
         logp = rollout.replies.exact_logp(self.policy)
         rewards = rollout.rewards(rl.kl_estimate(logp, rollout.ref_logp), self.kl.beta)
         episodes = Episodes.of_replies(rewards, rewards.new_zeros(rewards.shape), rollout.mask)

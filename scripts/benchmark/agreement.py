@@ -18,6 +18,7 @@ sys.path += [str(ROOT), *map(str, Path(sys.argv[1]).glob("lib/python*/site-packa
 
 from trl_peer import build
 
+from align.trainers.parts.calibration import Calibration
 from tests import tiny
 
 # With nothing after the stop token: TRL trains on what a template puts there, and align does not.
@@ -84,7 +85,7 @@ def compare(command: str, folder: Path) -> tuple[float, float, float, float]:
 
 def _grpo_batch(ours: Any, theirs: Any) -> dict[str, Any]:
     """TRL's own scoring, advantages and reference pass, on the replies that align is about to sample."""
-    ours.collector.centre, ours.collector.scale = 0.0, 1.0
+    ours.collector.calibration = Calibration(0.0, 1.0)
     replies = ours.collector.collect(0).replies
     ids = [list(reply.ids) for group in replies.groups for reply in group.replies]
     theirs._generate_single_turn = lambda *_, **__: (ids, None, None)

@@ -41,16 +41,30 @@ def test_a_users_functions_replace_the_baseline_and_the_loss(base_model, command
 
 
 def test_a_group_shares_its_prompt_and_grpo_needs_no_pass_for_old_log_probabilities(base_model, command, monkeypatch):
-    trainer, models, infer = tiny.trainer(command, base_model, precision="bf16", group_size=4), [], lm.infer
+    trainer = tiny.trainer(command, base_model, precision="bf16", group_size=4, max_new_tokens=16, learning_rate=1e-4)
+    passes, infer = [], lm.infer
 
     def counted(model, groups, *rest):
-        models.append(model)
-        assert [len(group.replies) for group in groups] == [4] * 8
+        passes.append((model, [len(group.replies) for group in groups]))
         return infer(model, groups, *rest)
 
     monkeypatch.setattr(lm, "infer", counted)
-    assert trainer.step()["update_kl"] < 1e-6
-    assert models == [trainer.reference, *[trainer.policy] * (command == "rloo")]
+    trainer.step()
+    *before_the_update, (_, measured) = passes
+    models = [trainer.reference, *[trainer.policy] * (command == "rloo")]
+    assert before_the_update == [(model, [4] * 8) for model in models]
+    assert sum(measured) <= 5  # of 32 replies, for update_kl
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_old_log_probabilities_are_those_of_the_policy_that_sampled(base_model, command, precision):
+    trainer = tiny.trainer(command, base_model, precision=precision)
+    trainer.step()  # away from the reference
+    rollout = trainer.collector.collect(1)
+    logp = lm.infer(trainer.policy, rollout.replies.groups, "logp").logp
+    expected = float((logp - rollout.ref_logp).sum(1).mean())
+    assert abs(expected) > 0.02
+    assert trainer.step()["kl"] == pytest.approx(expected, abs=1e-3)
 
 
 @given(rewards=st.lists(st.floats(-5, 5), min_size=2, max_size=6), shift=st.floats(-5, 5))

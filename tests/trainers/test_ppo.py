@@ -8,6 +8,7 @@ import align
 from align import UserError, lm
 from align.options import PPOOptions
 from align.trainers import PPOTrainer
+from align.trainers.parts.calibration import Calibration
 from tests import tiny
 from tests.tiny import letters, online
 
@@ -46,9 +47,17 @@ def test_held_out_reward_rises_and_stock_transformers_loads_the_result(architect
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_before_the_first_update_the_ratio_is_1_and_the_kl_is_0(base_model, precision):
     """The model has dropout, and the temperature is not 1."""
-    metrics = trainer(base_model, temperature=0.6, minibatches=1, precision=precision).step()
+    log_ratios = []
+
+    def loss(log_ratio, advantages, mask):
+        log_ratios.append(log_ratio.detach()[mask])
+        return -advantages * log_ratio
+
+    ppo = trainer(base_model, temperature=0.6, minibatches=1, precision=precision, loss=loss)
+    log_ratios.clear()  # the function has been tried on made-up numbers
+    metrics = ppo.step()
     assert abs(metrics["kl"]) < 1e-4
-    assert metrics["update_kl"] < 1e-8
+    assert torch.cat(log_ratios).square().mean() / 2 < 1e-8
     assert metrics["sampler_gap"] < 0.05
 
 
@@ -105,7 +114,9 @@ def test_micro_batches_and_the_rewards_units_do_not_change_a_run(base_model):
 def test_every_stop_id_ends_a_reply_and_is_trained_and_only_a_chat_reply_pays_for_running_out(chat, tmp_path):
     start, stops = tiny.write_model(tmp_path / "start", "llama", tiny.CHATML if chat else None), list(range(100, 130))
     (start / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
-    rollout = trainer(start, reward=lambda: 3.0, batch_size=32).collector.collect(0)
+    collector = trainer(start, reward=lambda: 3.0, batch_size=32).collector
+    collector.calibration = Calibration(centre=3.0, scale=1.0, lowest=0.0)
+    rollout = collector.collect(0)
     replies = [group.replies[0] for group in rollout.replies.groups]
     assert {reply.ended for reply in replies} == {True, False}
     for reply, mask, score in zip(replies, rollout.mask, rollout.scores, strict=True):
@@ -143,6 +154,16 @@ def test_updates_stop_when_the_policy_moves_too_far(base_model):
     assert far.step()["updates"] == 1
     assert {int(state["step"]) for state in far.state_dict()["model"]["adam"].values()} == {1}
     assert not any(weight.grad.any() for weight in far.policy.parameters())
+
+
+def test_value_coef_scales_the_critics_step(base_model):
+    def step_size(**changes):
+        ppo = trainer(base_model, minibatches=1, **changes)
+        ppo.step()
+        return float(ppo.critic.head.weight.detach().norm())  # it starts at zero
+
+    assert step_size(value_coef=0.25) == pytest.approx(0.25 * step_size(), rel=1e-3)
+    assert step_size(value_coef=0) == 0 < step_size()
 
 
 def test_beta_adapts(base_model):

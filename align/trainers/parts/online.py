@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import astuple
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,18 @@ from align.evaluation import Contest
 from align.evaluation.policies import Judged
 from align.objectives import Objective
 from align.options.training import Online, kl_per_token
-from align.records import Metrics
+from align.records import Group, Metrics
 from align.rewards import load_judges
 from align.seeds import generator, seeded_torch
+from align.trainers.parts import movement
+from align.trainers.parts.calibration import Calibration
 from align.trainers.parts.rollouts import Collector, Rollout
 from align.trainers.parts.trainer import Trainer
 
 # From a micro-batch's outputs, its rows, their old log-probabilities or values, and the rows of its whole minibatch.
 Loss = Callable[[lm.Outputs, list[int], Tensor, list[int]], Tensor]
+
+FLOOR_ERRORS = 3  # standard errors by which a step must be worse than the start, for that to be more than noise
 
 
 class OnlineTrainer(Trainer):
@@ -50,14 +55,15 @@ class OnlineTrainer(Trainer):
             self.reward = self.judges["reward"]
             scorers = [scorer.model for judge in self.judges.values() for scorer in judge.scorers]
             lm.place([self.policy, self.reference, *scorers, *self.other_roles()])
-        self.optimiser = self.make_optimiser(self.policy)
+        self.make_optimisers()
 
         self.collector = Collector(self.policy, self.reference, self.renderer, self.reward, training, options)
-        self.calibration = self.collector.calibrate()
-        if self.picking:  # a whole standard deviation down, so that noise in judging cannot throw a run away
-            self.floor = statistics.fmean(self.calibration[1]) - 1
         self.kl = rl.KLCoefficient(options.beta, options.kl_target)
-        self._start: Judged | None = None  # the starting model on the prompts that pick the best step
+        self._max_update_kl = options.max_update_kl or math.inf
+        self._calibrated = False
+        resuming = (options.out / "checkpoints" / "last.pt").exists() and not options.restart
+        if not resuming:  # now, so that a broken reward is refused before anything is written
+            self._calibrate()
 
         chat = any(self.renderer.template.is_chat(prompt.example) for prompt in training)
         self.facts: Metrics = {"prompts": len(training), "chat": chat, "left_out": ledger.counts()}
@@ -68,6 +74,28 @@ class OnlineTrainer(Trainer):
     def other_roles(self) -> list[lm.Model]:
         """Make any model that the algorithm needs besides policy, reference and rewards."""
         return []
+
+    def make_optimisers(self) -> None:
+        self.optimiser = self.make_optimiser(self.policy)
+
+    def level_other_roles(self, groups: list[Group], scores: list[float]) -> None:
+        """Fit those models to the scores of some of the starting model's replies, before training begins."""
+
+    def _calibrate(self) -> None:
+        """Find the scores' units, unless they have been found already or loaded from a checkpoint."""
+        if not self._calibrated:
+            self.calibration = self.collector.calibrate()
+            self.level_other_roles(*self.calibration)
+            self._calibrated = True
+
+    def collect(self) -> Rollout:
+        self._calibrate()
+        return self.collector.collect(self.done)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether there is anything to learn from. If not, a gradient is rounding error, which Adam would scale up."""
+        return self.collector.calibration.has_scale or bool(self.objective.functions or self.options.entropy_coef)
 
     def full_loss(
         self, losses: Tensor, outputs: lm.Outputs, rows: list[int], rollout: Rollout, among: list[int]
@@ -83,12 +111,18 @@ class OnlineTrainer(Trainer):
             return self.full_loss(self.objective.loss(*inputs), outputs, rows, rollout, among)
 
         wanted: lm.Wanted = "logp and entropy" if self.objective.needs_entropy else "logp"
-        logp, updates = self.fit(self.optimiser, rollout, wanted, loss, logp)
-        last = self._minibatches(len(logp))[len(updates) - 1]
+        logp, updates = self.fit(self.optimiser, self.rate, rollout, wanted, loss, logp)
+        applied = sum(update.outcome == "applied" for update in updates)
+        moved, kept = 0.0, 1.0
+        if applied and len(updates) == 1:  # there was no later update for --max-update-kl to call off
+            moved, kept = movement.shorten(self.optimiser, rollout, logp, self._max_update_kl)
+        elif applied:
+            moved = movement.measure(self.policy, rollout, logp)
         metrics = rollout.metrics(logp, advantages) | {
             "loss": statistics.fmean(update.loss for update in updates),
-            "update_kl": _moved(logp[last], updates[-1].outputs),
-            "updates": sum(update.outcome == "applied" for update in updates),
+            "update_kl": moved,
+            "update_share": kept,
+            "updates": applied,
             "rejected": sum(update.outcome == "not finite" for update in updates),
             "beta": self.kl.beta,
             "learning_rate": self.rate,
@@ -112,7 +146,13 @@ class OnlineTrainer(Trainer):
         return None
 
     def fit(
-        self, optimiser: lm.Optimiser, rollout: Rollout, wanted: lm.Wanted, loss: Loss, old: Tensor | None = None
+        self,
+        optimiser: lm.Optimiser,
+        rate: float,
+        rollout: Rollout,
+        wanted: lm.Wanted,
+        loss: Loss,
+        old: Tensor | None = None,
     ) -> tuple[Tensor, list[lm.Update]]:
         """Every epoch's updates. Returns also the log-probabilities or values from before them.
 
@@ -128,14 +168,17 @@ class OnlineTrainer(Trainer):
             rows = minibatch[part]
             return loss(outputs, rows, before[rows] if known or updates else getattr(outputs, name).detach(), minibatch)
 
-        def near(minibatch: list[int], outputs: lm.Outputs) -> bool:
-            """Clipping sets no bound on how far a policy moves."""
-            return not (updates and name == "logp" and _moved(before[minibatch], outputs) > self.options.max_update_kl)
+        def allowed(minibatch: list[int], outputs: lm.Outputs) -> bool:
+            if not self.has_signal:
+                return False
+            if name != "logp" or not updates:
+                return True
+            return movement.update_kl(before[minibatch], outputs) <= self._max_update_kl  # clipping is no bound
 
-        optimiser.set_rate(self.rate)
+        optimiser.set_rate(rate)
         for rows in minibatches:
             update = lm.update(
-                optimiser, rollout.groups(rows), wanted, partial(losses, rows), None, width, partial(near, rows)
+                optimiser, rollout.groups(rows), wanted, partial(losses, rows), None, width, partial(allowed, rows)
             )
             if not (known or updates):
                 before[rows] = getattr(update.outputs, name)
@@ -154,21 +197,49 @@ class OnlineTrainer(Trainer):
         key = self.options.seed, purpose, 0
         return Contest(self.reference, self.renderer, self.judges, prompts, size, self.options.max_new_tokens, key)
 
+    @cached_property
+    def _selection(self) -> Contest:
+        """The prompts and random draws on which every step, and the start, is judged to pick the best."""
+        return self._contest(self.picking, math.ceil(self.options.eval_size / 2), "selection")
+
+    @cached_property
+    def _start(self) -> Judged:
+        return self._selection.play(self.reference)
+
+    def _can_pick(self) -> bool:
+        """Steps are compared by their scores, which mean nothing until the reward has a scale."""
+        self._calibrate()
+        return bool(self.picking) and self.collector.calibration.has_scale
+
+    def _scores(self, judged: Judged) -> list[float]:
+        return self.collector.scores(judged.replies, judged.scores["reward"].tolist())
+
+    @cached_property
+    def floor(self) -> float:  # type: ignore[override]
+        """The score under which a step is surely far worse than the start.
+
+        That is the start's own score, less a standard deviation of the reward, or more where so few replies are
+        judged that noise could explain as much.
+        """
+        if not self._can_pick():
+            return -math.inf
+        scores = self._scores(self._start)
+        spread = max(statistics.pstdev(scores), 1.0)  # a few scores may agree by chance
+        error_of_difference = spread * math.sqrt(2 / len(scores))
+        return statistics.fmean(scores) - max(1.0, FLOOR_ERRORS * error_of_difference)
+
     def validate(self) -> Metrics:
         """The score is what training maximises, at the starting β, so that steps under other βs compare."""
-        if not self.picking:
+        if not self._can_pick():
             return {}
-        contest = self._contest(self.picking, math.ceil(self.options.eval_size / 2), "selection")
+        contest = self._selection
         now = contest.play(self.policy)
         kl = contest.kl(self.policy, now.replies)
-        net = (
-            statistics.fmean(self.collector.scores(now.replies, now.scores["reward"].tolist())) - self.options.beta * kl
-        )
+        net = statistics.fmean(self._scores(now)) - self.options.beta * kl
         metrics: Metrics = {"score": net, "net_reward": net, "kl": kl} | {
             name: float(s.mean()) for name, s in now.scores.items()
         }
         if "judge" in self.judges:
-            self._start = self._start or contest.play(self.reference)
             for name, scores in now.scores.items():
                 gains = scores - self._start.scores[name]
                 metrics |= {
@@ -183,17 +254,12 @@ class OnlineTrainer(Trainer):
         return self._contest(self.held_out, self.options.eval_size, "evaluation").compare(self.policy)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "beta": self.kl.beta,
-            "calibration": (self.collector.centre, self.collector.scale),
-        }
+        self._calibrate()
+        return super().state_dict() | {"beta": self.kl.beta, "calibration": astuple(self.collector.calibration)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = self.options.steps  # a stop may have cut them short
         super().load_state_dict(state)
-        self.kl.beta, (self.collector.centre, self.collector.scale) = state["beta"], state["calibration"]
-
-
-def _moved(old: Tensor, outputs: lm.Outputs) -> float:
-    """Nats a token."""
-    return float(rl.masked_mean(rl.kl_estimate(old, outputs.logp, "k3"), outputs.mask))
+        self.kl.beta = state["beta"]
+        self.collector.calibration = Calibration(*state["calibration"])  # 0.1.0 stored no `lowest`, and had none
+        self._calibrated = True

@@ -14,8 +14,9 @@ from align.evaluation.text import length_correlation
 from align.options.training import Online
 from align.records import Group, Metrics
 from align.rewards import Rewards, Scores
+from align.terminal import say
+from align.trainers.parts.calibration import FIRST_REPLIES, SPARSE_REPLIES, Calibration, are_enough
 
-CALIBRATION_REPLIES = 32
 SAMPLES_LOGGED = 2  # a step
 
 
@@ -82,27 +83,50 @@ class Collector:
         self.policy, self.reference, self.renderer, self.reward = policy, reference, renderer, reward
         self.prompts, self.options = prompts, options
         self.stream = data.Stream([1] * len(prompts), options.batch_size, options.seed, options.shuffle)
-        self.centre, self.scale = 0.0, 1.0
+        self.calibration = Calibration(0.0, 1.0)
+
+    @property
+    def centre(self) -> float:
+        return self.calibration.centre
+
+    @property
+    def scale(self) -> float:
+        return self.calibration.scale
 
     def calibrate(self) -> tuple[list[Group], list[float]]:
-        """Returns the replies that it measured, and their scores as training will see them."""
-        stream = data.Stream([1] * len(self.prompts), CALIBRATION_REPLIES, self.options.seed, shuffle=True)
-        replies = self._draw(self.reference, stream, 0, 1, "calibration")
-        scores = self.reward(replies.responses).totals
-        self.centre, spread = statistics.fmean(scores), statistics.pstdev(scores)
-        self.scale = spread if spread > max(1e-6 * abs(self.centre), 1e-30) else 1.0  # less is rounding error
-        return replies.groups, self.scores(replies, scores)
+        """Sample the starting model, doubling the replies until the reward's spread and each part's are sure.
 
-    def _draw(self, model: lm.Model, stream: data.Stream, step: int, group_size: int, purpose: str) -> Replies:
-        prompts, shape = (
-            [self.prompts[item] for item, _ in stream.batch(step)],
-            (group_size, self.options.max_new_tokens),
-        )
-        return draw_replies(model, self.renderer, prompts, shape, (self.options.seed, purpose, step))
+        Returns the first replies, and their scores as training will see them.
+        """
+        first = self._draw_for_calibration(0, FIRST_REPLIES)
+        found = self.reward(first.responses)
+        totals, parts = list(found.totals), {name: list(rewards) for name, rewards in found.parts.items()}
+        while not all(are_enough(rewards) for rewards in [totals, *parts.values()]):
+            say(f"The reward's spread is not sure after {len(totals)} replies. Sampling as many again.")
+            more = self.reward(self._draw_for_calibration(len(totals), len(totals)).responses)
+            totals += more.totals
+            for name, rewards in more.parts.items():
+                parts[name] += rewards
+        self.calibration = Calibration.of(totals)
+        return first.groups, self.scores(first, found.totals)
+
+    def _draw_for_calibration(self, drawn: int, count: int) -> Replies:
+        """One reply to each of the `count` prompts that follow those already drawn."""
+        stream = data.Stream([1] * len(self.prompts), drawn + count, self.options.seed, shuffle=True)
+        return self._draw(self.reference, stream.batch(0)[drawn:], 1, "calibration", drawn)
+
+    def _draw(
+        self, model: lm.Model, batch: Sequence[tuple[int, int]], group_size: int, purpose: str, number: int
+    ) -> Replies:
+        prompts = [self.prompts[item] for item, _ in batch]
+        shape = group_size, self.options.max_new_tokens
+        return draw_replies(model, self.renderer, prompts, shape, (self.options.seed, purpose, number))
 
     def collect(self, step: int) -> Rollout:
-        replies = self._draw(self.policy, self.stream, step, self.options.group_size, "rollout")
+        replies = self._draw(self.policy, self.stream.batch(step), self.options.group_size, "rollout", step)
         raw = self.reward(replies.responses)
+        if not self.calibration.has_scale:  # every reply so far has earned the same, so calibration goes on
+            self.calibration = Calibration.of([self.centre] * SPARSE_REPLIES + raw.totals)
         reference = lm.infer(self.reference, replies.groups, "logp")
         scores, width = reference.logp.new_tensor(self.scores(replies, raw.totals)), reference.mask.shape[1]
         by_token = scores.new_tensor([[*each, *[0.0] * (width - len(each))] for each in raw.by_token]) / self.scale
@@ -115,4 +139,4 @@ class Collector:
         ]
 
     def score(self, raw: float, cut_off: bool) -> float:
-        return (raw - self.centre) / self.scale - self.options.cut_off_penalty * cut_off
+        return self.calibration.score(raw, self.options.cut_off_penalty if cut_off else 0.0)
