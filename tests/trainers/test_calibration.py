@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import align
 from align.checks.learning import finish
 from align.evaluation import draw_replies
-from align.trainers.parts.calibration import FIRST_REPLIES, Calibration, are_enough
+from align.trainers.parts.calibration import FIRST_REPLIES, MOST_REPLIES, Calibration, are_enough
 from align.trainers.parts.rollouts import Collector
 from tests import tiny
 
@@ -35,7 +35,7 @@ def rare(response):
 
 def calibrated(draw):
     rewards = [draw() for _ in range(FIRST_REPLIES)]
-    while not are_enough(rewards):
+    while len(rewards) < MOST_REPLIES and not are_enough(rewards):
         rewards += [draw() for _ in rewards]
     return Calibration.of(rewards), len(rewards)
 
@@ -60,10 +60,20 @@ def test_a_dense_part_does_not_hide_a_sparse_one(model):
     assert 0.14 < min(scales) <= max(scales) < 1.5 * min(scales)
 
 
+def test_replies_that_no_reward_applies_to_do_not_narrow_the_spread(model):
+    dice = random.Random(0)
+
+    def for_one_reply_in_four(completions):
+        return [dice.gauss(0, 1) if dice.random() < 0.25 else None for _ in completions]
+
+    scales = [tiny.trainer("grpo", model, reward=for_one_reply_in_four).collector.scale for _ in range(5)]
+    assert 0.75 < fmean(scales) < 1.25
+
+
 def test_a_dense_reward_is_scaled_by_its_spread_on_the_first_replies():
     dice = random.Random(0)
     counts = [calibrated(lambda: dice.gauss(3, 2))[1] for _ in range(100)]
-    assert counts.count(FIRST_REPLIES) > 85
+    assert counts.count(FIRST_REPLIES) > 97
     rewards = [dice.gauss(3, 2) for _ in range(FIRST_REPLIES)]
     assert Calibration.of(rewards) == Calibration(fmean(rewards), pstdev(rewards), min(rewards))
 

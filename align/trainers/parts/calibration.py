@@ -9,7 +9,7 @@ from typing import Self
 FIRST_REPLIES = 32  # enough for most dense rewards
 SPARSE_REPLIES = 256  # enough for a reward that most replies tie on, whose scale does not hang on a few of them
 MOST_REPLIES = 1024
-FIRST_ERROR = 0.15  # the relative error of the spread that is accepted at once. A normal reward's is 0.125
+FIRST_ERROR = 0.22  # the relative error of the spread that is accepted at once. A normal reward's is 0.125
 LATER_ERROR = 0.1  # and once the first replies have shown that the reward has a long tail
 LEAST_SCALE = 0.2  # of a sparse reward's prize: the standard deviation of one that about 1 reply in 25 earns
 
@@ -58,10 +58,10 @@ class Calibration:
 
 def are_enough(rewards: Sequence[float]) -> bool:
     """Whether these rewards give a scale that another seed would also find."""
-    if _are_alike(rewards) or _mostly_tie(rewards, share=0.75):
+    if not rewards or _are_alike(rewards) or _mostly_tie(rewards, share=0.75):
         return len(rewards) >= SPARSE_REPLIES
     accepted = FIRST_ERROR if len(rewards) <= FIRST_REPLIES else LATER_ERROR
-    return _relative_error_of_spread(rewards) <= accepted or len(rewards) >= MOST_REPLIES
+    return _relative_error_of_spread(rewards) <= accepted
 
 
 def _are_alike(rewards: Sequence[float]) -> bool:

@@ -15,7 +15,7 @@ from align.options.training import Online
 from align.records import Group, Metrics
 from align.rewards import Rewards, Scores
 from align.terminal import say
-from align.trainers.parts.calibration import FIRST_REPLIES, SPARSE_REPLIES, Calibration, are_enough
+from align.trainers.parts.calibration import FIRST_REPLIES, MOST_REPLIES, SPARSE_REPLIES, Calibration, are_enough
 
 SAMPLES_LOGGED = 2  # a step
 
@@ -99,16 +99,19 @@ class Collector:
         Returns the first replies, and their scores as training will see them.
         """
         first = self._draw_for_calibration(0, FIRST_REPLIES)
-        found = self.reward(first.responses)
-        totals, parts = list(found.totals), {name: list(rewards) for name, rewards in found.parts.items()}
-        while not all(are_enough(rewards) for rewards in [totals, *parts.values()]):
-            say(f"The reward's spread is not sure after {len(totals)} replies. Sampling as many again.")
-            more = self.reward(self._draw_for_calibration(len(totals), len(totals)).responses)
-            totals += more.totals
-            for name, rewards in more.parts.items():
-                parts[name] += rewards
-        self.calibration = Calibration.of(totals)
-        return first.groups, self.scores(first, found.totals)
+        rounds, drawn = [self.reward(first.responses)], FIRST_REPLIES
+        while drawn < MOST_REPLIES and not self._are_enough(rounds):
+            say(f"The reward's spread is not sure after {drawn} replies. Sampling as many again.")
+            rounds.append(self.reward(self._draw_for_calibration(drawn, drawn).responses))
+            drawn *= 2
+        self.calibration = Calibration.of(_earned(rounds) or [0.0])
+        return first.groups, self.scores(first, rounds[0].totals)
+
+    def _are_enough(self, rounds: Sequence[Scores]) -> bool:
+        """Each part of the reward is judged too, since a dense one would hide that another is sparse."""
+        names = [f"reward/{name}" for name in self.reward.names]
+        parts = [[reward for found in rounds for reward in found.parts.get(name, [])] for name in names]
+        return are_enough(_earned(rounds)) and all(are_enough(part) for part in parts if part)
 
     def _draw_for_calibration(self, drawn: int, count: int) -> Replies:
         """One reply to each of the `count` prompts that follow those already drawn."""
@@ -126,7 +129,7 @@ class Collector:
         replies = self._draw(self.policy, self.stream.batch(step), self.options.group_size, "rollout", step)
         raw = self.reward(replies.responses)
         if not self.calibration.has_scale:  # every reply so far has earned the same, so calibration goes on
-            self.calibration = Calibration.of([self.centre] * SPARSE_REPLIES + raw.totals)
+            self.calibration = Calibration.of([self.centre] * SPARSE_REPLIES + _earned([raw]))
         reference = lm.infer(self.reference, replies.groups, "logp")
         scores, width = reference.logp.new_tensor(self.scores(replies, raw.totals)), reference.mask.shape[1]
         by_token = scores.new_tensor([[*each, *[0.0] * (width - len(each))] for each in raw.by_token]) / self.scale
@@ -140,3 +143,8 @@ class Collector:
 
     def score(self, raw: float, cut_off: bool) -> float:
         return self.calibration.score(raw, self.options.cut_off_penalty if cut_off else 0.0)
+
+
+def _earned(rounds: Sequence[Scores]) -> list[float]:
+    """The totals of the replies to which some reward applied."""
+    return [total for found in rounds for total in found.earned() if total is not None]
