@@ -9,17 +9,25 @@ class Schedule:
 
     steps: int
     warm_up: float = 0.0
-    start: int = 0  # where the fall begins, and the share there
+    start: int = 0  # a step on the falling line, and the line's height there
     level: float = 1.0
+    rise_from: float = 0.0  # the step at which the rising line leaves zero
+
+    @property
+    def _warm_up_steps(self) -> float:
+        return max(self.warm_up * self.steps, 1.0)
 
     def share(self, step: int) -> float:
         """`step` counts from 0, so the last one still has some rate."""
+        rising = (step + 1 - self.rise_from) / self._warm_up_steps
         falling = self.level * (1 - (step - self.start) / (self.steps - self.start))
-        return max(0.0, min((step + 1) / max(self.warm_up * self.steps, 1.0), falling))
+        return max(0.0, min(rising, falling))
 
     def extended(self, done: int, steps: int) -> "Schedule":
-        """For a run that has been given more steps: it falls from where it is now, and never jumps."""
+        """With more steps, the rate warms up from where it is to that of a run which had them from the start."""
         if steps == self.steps:
             return self
-        reached = Schedule(self.steps, 0.0, self.start, self.level).share(min(done, self.steps - 1))
-        return Schedule(steps, self.warm_up * self.steps / steps, done, reached)
+        start = min(done, steps - 1)
+        warm_up_steps = Schedule(steps, self.warm_up)._warm_up_steps
+        rise_from = done - self.share(done - 1) * warm_up_steps
+        return Schedule(steps, self.warm_up, start, 1 - start / steps, rise_from)

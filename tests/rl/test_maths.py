@@ -142,9 +142,10 @@ def test_the_rate_warms_up_then_falls_and_no_step_has_none():
     assert rl.Schedule(1, 0.05).share(0) == 1
 
 
-def test_an_extended_schedule_falls_from_where_it_was():
+def test_an_extended_schedule_warms_up_from_where_it_was_to_a_fresh_runs_rate():
     longer = rl.Schedule(10, 0.2).extended(6, 26)
-    assert [longer.share(step) for step in (6, 16, 25)] == pytest.approx([0.4, 0.2, 0.02])
+    assert longer.share(6) == pytest.approx(0.5 + 1 / 5.2)
+    assert list(map(longer.share, range(7, 26))) == pytest.approx(list(map(rl.Schedule(26, 0.2).share, range(7, 26))))
 
 
 def test_wilsons_worked_interval_widens_when_outcomes_go_together():

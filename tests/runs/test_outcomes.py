@@ -73,12 +73,12 @@ def test_a_run_stops_past_its_kl_budget(base_model):
     assert "kl" in [finding["code"] for finding in summary["verdict"]]
 
 
-def test_more_steps_extend_a_run_from_its_current_rate_and_fewer_are_refused(base_model):
+def test_more_steps_extend_a_run_at_a_fresh_runs_rate_and_fewer_are_refused(base_model):
     align.train_ppo(**ppo(base_model, steps=4))
     first = Path("run/metrics.jsonl").read_bytes()
     assert align.train_ppo(**ppo(base_model, steps=6, micro_tokens=50))["steps"] == 6
     assert Path("run/metrics.jsonl").read_bytes().startswith(first)
-    assert list(column("learning_rate").values()) == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4, 2.5e-4, 1.25e-4])
+    assert list(column("learning_rate").values()) == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4, 1e-3 / 3, 1e-3 / 6])
     with pytest.raises(UserError, match="--steps was 6, and is now 5"):
         align.train_ppo(**ppo(base_model, steps=5))
 
