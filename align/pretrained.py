@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from align.errors import UserError, first_line
+from align.files import file_digest
 from align.options.stored import stage_of_chain
 
 
@@ -51,13 +53,19 @@ class Pretrained:
         with loading(self.name):  # the cache keeps a commit's files in a folder of that name
             return Path(transformers.utils.cached_file(self.source, "config.json", local_files_only=True)).parent.name
 
+    @cached_property
     def identity(self) -> str:
-        """The same only for the same weights: the hub's commit, or a digest of a folder's."""
-        digest = hashlib.sha256()
-        for file in sorted(file for suffix in ("safetensors", "bin") for file in Path(self.source).glob(f"*.{suffix}")):
-            with file.open("rb") as content:
-                digest.update(hashlib.file_digest(content, "sha256").digest())
-        return self.revision or digest.hexdigest()
+        """The hub's commit, or a digest of a folder's weights as they were when this was first asked for."""
+        files = sorted(file for suffix in ("safetensors", "bin") for file in Path(self.source).glob(f"*.{suffix}"))
+        return self.revision or hashlib.sha256(b"".join(map(file_digest, files))).hexdigest()
+
+    def has_changed(self) -> bool:
+        """Whether its name no longer leads to the weights of its `identity`, or to its config."""
+        try:
+            now = Pretrained.find(self.source, self.trusted)
+        except UserError:
+            return True
+        return now.identity != self.identity or now.config.to_dict() != self.config.to_dict()
 
     @property
     def is_classifier(self) -> bool:

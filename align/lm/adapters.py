@@ -1,6 +1,5 @@
 """LoRA (Hu et al. 2021) through peft. Each role that trains has an adapter of its own, on one frozen trunk."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +11,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from align.errors import UserError
+from align.files import share_weights_like
+from align.lm.lineage import adapter_folder, is_adapter_on
 from align.lm.model import Model, Trunk
 from align.pretrained import Pretrained, loading
 
 ALPHA = 32  # an update is scaled by this over the rank, so that one learning rate suits every rank
-WEIGHTS, BASE = "adapter_model.safetensors", "align.json"
+WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of every name in peft's files
 
 
@@ -63,20 +64,11 @@ def copy_adapter(trunk: Trunk, name: str, weights: Mapping[str, Tensor]) -> None
         weight.copy_(weights[path])
 
 
-def is_adapter_on(pretrained: Pretrained, base: Pretrained) -> bool:
-    """Whether it is the model of a run that trained an adapter on those very weights."""
-    record = Path(pretrained.source).parent / "adapter" / BASE
-    if not (Path(pretrained.source).name == "model" and record.is_file()):
-        return False
-    with loading(str(record)):
-        return json.loads(record.read_bytes()) == {"base": base.identity(), "merged": pretrained.identity()}
-
-
 def scorer_on(trunk: Trunk, pretrained: Pretrained) -> Model | None:
     """A reward model as an adapter on this trunk, if it is one."""
     if not (pretrained.is_classifier and is_adapter_on(pretrained, trunk.pretrained)):
         return None
-    folder, name = Path(pretrained.source).parent / "adapter", f"reward{len(trunk.stock.peft_config)}"
+    folder, name = adapter_folder(pretrained), f"reward{len(trunk.stock.peft_config)}"
     with loading(str(folder)):
         weights = safetensors.torch.load_file(folder / WEIGHTS)
     if (score := weights.get(f"{PREFIX}score.weight")) is None:
@@ -108,12 +100,7 @@ def save_adapter(model: Model, masters: Mapping[str, Tensor], folder: Path) -> N
     ).save_pretrained(str(folder))
     weights = {_filed(path, model.adapter): master.cpu() for path, master in zip(paths, masters.values(), strict=True)}
     safetensors.torch.save_file(weights, folder / WEIGHTS)
-
-
-def record_base(folder: Path, base: Pretrained, merged: Path) -> None:
-    """Which weights the adapter belongs on, and which it makes of them."""
-    known = {"base": base.identity(), "merged": Pretrained.find(str(merged), base.trusted).identity()}
-    (folder / BASE).write_text(json.dumps(known, indent=2) + "\n", encoding="utf-8")
+    share_weights_like(folder / "adapter_config.json")
 
 
 @torch.no_grad()
@@ -125,5 +112,10 @@ def merge(masters: Mapping[str, Tensor], stock: Any) -> None:
             stock.get_parameter(path).copy_(master)
         elif ".lora_A." in path:
             layer = stock.get_submodule(path.partition(".lora_A.")[0])
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            weight.addmm_(masters[name.replace(".lora_A.", ".lora_B.")].cpu(), master.cpu(), alpha=ALPHA / len(master))
+            merge_update(layer, master, masters[name.replace(".lora_A.", ".lora_B.")])
+
+
+def merge_update(layer: Any, down: Tensor, up: Tensor) -> None:
+    """Add the product of an adapter's two factors to an fp32 layer on the CPU."""
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    weight.addmm_(up.cpu().float(), down.cpu().float(), alpha=ALPHA / len(down))

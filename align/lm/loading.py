@@ -9,8 +9,10 @@ from torch import nn
 
 from align.errors import UserError
 from align.hardware import Hardware
+from align.lm import earlier_adapters
 from align.lm.adapters import adapter_weights, add_adapter, copy_adapter
 from align.lm.kernels import use_fast_layers
+from align.lm.lineage import lineage
 from align.lm.model import Model, Trunk
 from align.lm.probe import choose_layout
 from align.pretrained import Pretrained, loading, quietly
@@ -79,7 +81,8 @@ def critic_from(source: Model, rank: int | None = None) -> Model:
     weight = torch.zeros(1, size) if source.head is None else source.head.weight
     head.load_state_dict({"weight": weight, "bias": torch.zeros(1)})
     if not rank:
-        trunk = _load(transformers.AutoModel, trunk.pretrained, trunk.hardware, True)[0]
+        stock, _ = load_stock(transformers.AutoModel, trunk.pretrained, torch.float32)
+        trunk = _trunk(stock, trunk.pretrained, trunk.hardware)
         return _to_train(_probed(Model(trunk, head)), "critic", None)
     if source.head is not None and source.adapter is not None:
         copy_adapter(trunk, "critic", adapter_weights(trunk, source.adapter))
@@ -106,10 +109,26 @@ def load_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options:
     return stock, {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
 
 
-def _load(kind: Any, pretrained: Pretrained, hardware: Hardware, fp32: bool, **options: Any) -> tuple[Trunk, set[str]]:
-    stock, missing = load_stock(kind, pretrained, torch.float32 if fp32 else hardware.dtype, **options)
+def _load(kind: Any, pretrained: Pretrained, hardware: Hardware, whole: bool, **options: Any) -> tuple[Trunk, set[str]]:
+    """A model that is to be trained `whole` loads in fp32. A LoRA run's loads as its `lineage` says."""
+    parts = lineage(pretrained, hardware, whole)
+    if parts.hardware != hardware:
+        cause = "it is trained whole" if whole else "its adapter and unchanged base are not both at hand"
+        say(f"{pretrained.name} runs in fp32: bf16 would round away what LoRA taught it, and {cause}.")
+    if parts.adapters and kind is transformers.AutoModelForSequenceClassification:
+        options = ONE_OUTPUT
+    stock, missing = load_stock(kind, parts.base, torch.float32 if whole else parts.hardware.dtype, **options)
+    for folder in parts.adapters:
+        missing -= earlier_adapters.attach(stock, folder)
+    return _trunk(stock, pretrained, parts.hardware), missing
+
+
+def _trunk(stock: Any, pretrained: Pretrained, hardware: Hardware) -> Trunk:
     use_fast_layers(stock.requires_grad_(False), hardware.device.type == "cpu")
-    return Trunk(stock if hardware.shard else stock.to(hardware.device), pretrained, hardware), missing
+    if hardware.device.type == "cpu":
+        for weight in stock.parameters():  # they may be mapped from their file, and would change if it were overwritten
+            weight.data = weight.data.clone()
+    return Trunk(stock if hardware.shard else stock.to(hardware.device), pretrained, hardware)
 
 
 def _require_weights(pretrained: Pretrained, missing: set[str]) -> None:
@@ -136,6 +155,7 @@ def _finer(trunk: Trunk) -> Hardware | None:
 def _to_train(model: Model, role: str, rank: int | None, heads: list[str] | None = None) -> Model:
     weights = dict(model.named_parameters())
     if rank:
+        _ = model.trunk.pretrained.identity  # noted now, so that saving can tell whether the folder has changed since
         if not adapter_weights(model.trunk, role):
             add_adapter(model.trunk, role, rank)
         model.adapter, own = role, set(adapter_weights(model.trunk, role).values())

@@ -1,18 +1,27 @@
 """Writing trained weights as a folder that stock Transformers loads."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from align import processes
+from align.errors import UserError
+from align.files import share_weights_like
 from align.hardware import release_freed_memory
-from align.lm.adapters import merge, record_base, save_adapter
+from align.lm import earlier_adapters
+from align.lm.adapters import merge, merge_update, save_adapter
+from align.lm.lineage import MARK, has_merged_adapter, record_base
 from align.lm.loading import ONE_OUTPUT, load_stock
+from align.lm.model import Trunk
 from align.lm.optimiser import Optimiser
+from align.lm.sharding import local, whole
 from align.pretrained import quietly
+from align.terminal import say
 
 
 def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) -> None:
@@ -21,17 +30,13 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) ->
     A `pad_token_id` beyond the model's vocabulary gets an embedding of zeros. Every process must call this.
     """
     model, masters = optimiser.model, optimiser.weights()
+    stock: Any = model.backbone if model.adapter is None else _starting_model(model.trunk)
     if not processes.is_main():
         return
-    stock: Any = model.backbone
     if model.adapter is None:
         master_of = {model.get_parameter(name): master for name, master in masters.items()}
         weights = {name: master_of.get(tensor, tensor) for name, tensor in stock.state_dict(keep_vars=True).items()}
     else:
-        release_freed_memory()
-        scorer = type(stock).__name__.endswith("ForSequenceClassification")
-        kind = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
-        stock, _ = load_stock(kind, model.trunk.pretrained, torch.float32, **(ONE_OUTPUT if scorer else {}))
         merge(masters, stock)
         weights = stock.state_dict()
     config = copy.deepcopy(stock.config)
@@ -45,7 +50,59 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) ->
     with quietly():
         stock.save_pretrained(folder, state_dict=weights)
     config.architectures, config.dtype = [type(stock).__name__], torch.float32
+    if model.adapter is not None or has_merged_adapter(model.trunk.pretrained):
+        setattr(config, MARK, True)
     config.save_pretrained(folder)
+    share_weights_like(folder / "config.json")
     if model.adapter is not None:
         save_adapter(model, masters, folder / "adapter")
         record_base(folder / "adapter", model.trunk.pretrained, folder)
+
+
+def _starting_model(trunk: Trunk) -> Any:
+    """An fp32 copy of the model that the adapters were trained on. Only the main process gets it."""
+    pretrained = trunk.pretrained
+    scorer = type(trunk.stock).__name__.endswith("ForSequenceClassification")
+    kind = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
+    release_freed_memory()
+    if processes.on_main(pretrained.has_changed)():
+        say(f"{pretrained.name} has changed during the run, so model/ is made from the weights in memory.")
+        frozen = _frozen_weights(trunk)
+        return _rebuilt(kind, trunk, frozen) if processes.is_main() else None
+    if not processes.is_main():
+        return None
+    stock, _ = load_stock(kind, pretrained, torch.float32, **(ONE_OUTPUT if scorer else {}))
+    if pretrained.has_changed():
+        raise UserError(f"{pretrained.name} changed while it was being read. Put it back, and resume the run.")
+    return stock
+
+
+def _frozen_weights(trunk: Trunk) -> dict[str, Tensor]:
+    """Copies of the trunk's weights without its adapters, by their stock names. Every process must call this."""
+    copies: dict[Tensor, Tensor] = {}  # tied weights share one
+    weights = {}
+    for name, weight in trunk.stock.state_dict(keep_vars=True).items():
+        if ".lora_" in name:
+            continue
+        if weight not in copies:
+            dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+            copies[weight] = whole(local(weight.detach()), weight).to("cpu", dtype, copy=True)
+        weights[name.replace(".base_layer.", ".")] = copies[weight]
+    return weights
+
+
+@torch.no_grad()
+def _rebuilt(kind: Any, trunk: Trunk, weights: Mapping[str, Tensor]) -> Any:
+    """A stock model with these weights, and with the trunk's earlier adapters merged in."""
+    config = copy.deepcopy(trunk.stock.config)
+    with torch.device("meta"), quietly():
+        stock = kind.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trunk.pretrained.trusted
+        )
+    stock.load_state_dict(weights, assign=True)
+    if stock.can_generate():
+        stock.generation_config = trunk.stock.generation_config
+    for name, layer in trunk.stock.named_modules():
+        for down, up in earlier_adapters.updates(layer):
+            merge_update(stock.get_submodule(name.removesuffix(".base_layer")), down, up)
+    return stock

@@ -13,8 +13,8 @@ from align.data.prepare import length_limit
 from align.errors import UserError
 from align.functions import names_a_function
 from align.hardware import Hardware
-from align.lm.adapters import is_adapter_on
 from align.lm.budgets import ACTIVATIONS, cache_size, logit_cost
+from align.lm.lineage import is_adapter_on, lineage
 from align.options.recipes import flag
 from align.options.shared import listed
 from align.options.training import Offline, Online
@@ -81,7 +81,8 @@ class Sizing:
     """A run's models, for estimates under several settings."""
 
     def __init__(self, options: Offline | Online) -> None:
-        self.model = Shape.of(base := Pretrained.find(options.model, options.trust_remote_code))
+        self.base = base = Pretrained.find(options.model, options.trust_remote_code)
+        self.model = Shape.of(base)
         names = [*listed(options.reward), *listed(options.judge)] if isinstance(options, Online) else []
         found = [Pretrained.find(name, options.trust_remote_code) for name in names if not names_a_function(name)]
         self.judges = [(Shape.of(judge), bool(options.lora_rank) and is_adapter_on(judge, base)) for judge in found]
@@ -136,6 +137,7 @@ def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimat
     """Without --micro-tokens, the largest budget that keeps to its share and leaves a tenth of the memory."""
     sizing, count = sizing or Sizing(options), processes.count()
     hardware = replace(Hardware.of(options), shard=options.shard and count > 1)
+    hardware = lineage(sizing.base, hardware, trained_whole=not options.lora_rank).hardware
     budgets = (options.micro_tokens,) if options.micro_tokens else BUDGETS[hardware.device.type]
     estimates = [sizing.estimate(options, replace(hardware, micro_tokens=tokens), count) for tokens in budgets]
     share, room = WORKING_SHARE[hardware.device.type], 0.9 * hardware.memory()
@@ -149,7 +151,7 @@ def plan(options: Offline | Online) -> Hardware:
     sizing = Sizing(options)
     found = estimate(options, sizing)
     if found.total <= ERROR * (memory := found.hardware.memory()):
-        return found.hardware
+        return replace(found.hardware, dtype=Hardware.of(options).dtype)  # each model that needs fp32 takes it itself
     lines = []
     for remedy in REMEDIES:
         if (total := estimate(options.model_copy(update=remedy), sizing).total) <= memory:
