@@ -17,7 +17,8 @@ def arrow_rows(batch: Any) -> Iterator[dict[str, Any] | BadRow]:
     row_type = pyarrow.struct(list(batch.schema))
     described = str(row_type).lower()
     has_tools = any(key in described for key in TOOL_KEYS)
-    for stored in batch.to_pylist(maps_as_pydicts="lossy"):
+    maps = "lossy" if "map<" in described else None  # asking for maps as dictionaries slows every row
+    for stored in batch.to_pylist(maps_as_pydicts=maps):
         row = without_padding(stored) if has_tools else stored
         try:
             yield _with_json_decoded(row, row_type) if "arrow.json" in described else row

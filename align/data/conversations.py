@@ -22,7 +22,7 @@ _ROLES = {
 _CLEAN_ROLES = ("user", "assistant", "system")
 
 # The keys by which trainers say whether a turn is trained, and the values that they take.
-_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training", "masked", "train_detail")
 _WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _REASONING_PARTS = ("thinking", "reasoning")
 _BESIDE_CONTENT = {"tool_calls", "reasoning_content", *_REASONING_PARTS}  # a message with these needs no text
@@ -130,8 +130,8 @@ def _message(turn: dict[str, Any], column: str) -> Message:
         content = ""
     if not isinstance(content, str | int | float):
         raise BadRow(f"{column} has a message whose content is not text")
-    weights = {key: turn.pop(key) for key in (*_WEIGHT_KEYS, "masked", "train_detail") if key in turn}
-    if role == "assistant" and not _is_trained(weights, column):
+    weights = {key: turn.pop(key) for key in _WEIGHT_KEYS if key in turn} if turn else {}
+    if weights and role == "assistant" and not _is_trained(weights, column):
         turn["weight"] = 0
     return {"role": role, "content": content if isinstance(content, str) else json.dumps(content), **turn}
 

@@ -30,7 +30,7 @@ class Layout:
     repeats_prompt: bool = False  # each reply's text begins with the prompt's
     exact: bool = False  # some of its replies begin with a space, so those that do not are meant not to
     no_prompts: bool = False  # its prompts are all empty, so an empty one is no slip
-    late_labels: tuple[str, ...] = ()  # columns that its first rows lack, and that may yet mark a later row's reply
+    late_labels: frozenset[str] = frozenset()  # columns that its first rows lack, and that may mark a later reply
 
     @property
     def compares(self) -> bool:

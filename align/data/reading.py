@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from align.data.columns import column_name
+from align.data.columns import ROLES, column_name
 from align.data.gathering import gathered
 from align.data.layouts import Layout, Need, Row
 from align.data.ledger import BadRow, Ledger
@@ -16,10 +16,12 @@ from align.data.nested import advice_on_nested_fields
 from align.data.recognition import recognise
 from align.data.rows import to_example
 from align.data.sources import TRAINING, Table, tables
+from align.data.tools import TOOL_KEYS
 from align.data.verdicts import AmbiguousWinner
 from align.errors import UserError
 from align.options.shared import Reading
 from align.records import Example
+from align.terminal import say
 
 LAYOUT_ROWS = 100  # read before a table's layout is settled
 
@@ -63,11 +65,17 @@ def read(source: Any, options: Reading, need: Need, ledger: Ledger, splits: Sequ
 def _recognised(file: str, rows: list[Row], options: Reading, need: Need) -> tuple[Layout, ColumnMapping]:
     mapping = column_mapping(file, rows, options)
     try:
-        return recognise(file, rows, mapping, options.winner_values, need), mapping
+        layout = recognise(file, rows, mapping, options.winner_values, need)
     except UserError:
         if advice := advice_on_nested_fields(file, rows, options, need):
             raise UserError(advice) from None
         raise
+    if need in ("preferences", "anything"):  # no reward function runs, so a name that nothing uses may be a slip
+        used = {*layout.fields.values(), *ROLES, *TOOL_KEYS}
+        for name in options.columns:
+            if column_name(name) not in used:
+                say(f"--columns: only reward functions see {name}, which is none of the fields {', '.join(ROLES)}.")
+    return layout, mapping
 
 
 def describe(source: Any) -> str:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from align.data.columns import MAYBE_LABELS, ROLES, SIDES, column_names
-from align.data.conversations import as_list, as_text, is_transcript, is_turn
+from align.data.conversations import as_text, is_transcript, is_turn
 from align.data.diagnoses import check_no_prompt_is_missed, what_is_missing
 from align.data.layouts import Kind, Layout, Need, Row
 from align.data.ledger import BadRow
-from align.data.mapping import ColumnMapping
+from align.data.mapping import ColumnMapping, parts
 from align.data.marks import ANSWERS, SENTIMENTS, are_marks, are_words, as_mark, as_word, is_blank
 from align.data.verdicts import winner_labels
 from align.errors import UserError
@@ -55,7 +55,7 @@ def recognise(
         repeats_prompt=bool(sides) and all(_begins(row.get(side), row.get(prompt)) for row in rows for side in sides),
         exact=any(str(row.get(name)).startswith(" ") for row in rows for name in (*sides, fields.get("response", ""))),
         no_prompts=all(value == "" for value in table.values(prompt)),
-        late_labels=table.late_labels() if kind == "demonstration" else (),
+        late_labels=table.late_labels() if kind == "demonstration" else frozenset(),
     )
 
 
@@ -86,7 +86,7 @@ class _Table:
         return [text for text in texts if text and not str(text).isdecimal()]
 
     def _has_turns(self, name: str) -> bool:
-        return any(is_turn(item) for value in self.values(name) for item in as_list(value) or ())
+        return any(is_turn(item) for value in self.values(name) for item in parts(value).values())
 
     def claim(self, role: str, names: Sequence[str]) -> None:
         if role in self.fields or role in self.unplayed:
@@ -149,7 +149,9 @@ class _Table:
             fields["chosen"] = fields.pop("prompt")
 
     def _prompts_end_in_replies(self) -> bool:
-        prompts = self.texts(self.fields.get("prompt", ""))
+        column = self.fields.get("prompt", "")
+        if not (prompts := self.texts(column)):
+            return self._has_turns(column)  # they are all broken, and only reading the rows can say how
         return any(as_messages(text, "user")[-1]["role"] == "assistant" for text in prompts)
 
     def _is_helpsteer(self) -> bool:
@@ -234,9 +236,9 @@ class _Table:
                 )
         return words
 
-    def late_labels(self) -> tuple[str, ...]:
+    def late_labels(self) -> frozenset[str]:
         names = () if "label" in self.unplayed else (*ROLES["label"], *MAYBE_LABELS)
-        return tuple(name for name in names if not self.filled(name))
+        return frozenset(name for name in names if not self.filled(name))
 
     def _claim_side_scores(self) -> None:
         for stem in ("winner_model_", "score_", "score", "rating_", "rating"):

@@ -26,7 +26,7 @@ _USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second",
 def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> Example:
     fields, judged = layout.fields, need in ("preferences", "anything")
     tools = _tools(row, fields.get("prompt", ""))
-    if shows_padding(tools):
+    if tools and shows_padding(tools):
         row = without_padding(row)
         tools = without_padding(tools, in_tools=True)
     prompt = _prompt(layout, row) if "prompt" in fields else None
@@ -140,8 +140,8 @@ def _marks(layout: Layout, row: Row) -> tuple[bool, ...]:
     """Whether the row's one reply is good, if the row says."""
     if layout.kind in ("marked", "scored") and "label" in layout.fields:
         return (mark(row.get(layout.fields["label"]), layout.fields["label"]),)
-    for name in layout.late_labels:
-        if name in row and (good := as_mark(row[name])) is not None:
+    for name, value in row.items():
+        if name in layout.late_labels and (good := as_mark(value)) is not None:
             return (good,)
     return ()
 

@@ -76,6 +76,14 @@ def test_a_slip_in_columns_is_named(columns, message):
         read(INPUTS / "label-studio.json", columns=columns)
 
 
+def test_a_name_that_is_no_field_is_pointed_out_where_no_reward_runs(capsys):
+    rows = [{"prompt": "p", "response": "x", "other": "y"}]
+    read(rows, "prompts", columns="best=other")
+    assert not capsys.readouterr().err
+    read(rows, columns="best=other")
+    assert "only reward functions see best" in capsys.readouterr().err
+
+
 def test_a_path_names_the_column_that_a_reward_asks_for():
     columns = "answer=reward_model.ground_truth"
     assert [e.columns["answer"] for e in read(INPUTS / "verl-rows.jsonl", "prompts", columns=columns)][:2] == ["2", "3"]
@@ -126,6 +134,8 @@ def test_other_shapes_of_a_rejected_response():
     assert triples([{"messages": talk, "rejected_messages": [user("p"), assistant("y")]}]) == [("p", "x", "y")]
     with pytest.raises(UserError, match="row 2: messages does not end with the assistant's reply"):
         read([{"messages": messages, "rejected_response": "y"} for messages in (talk, talk[:1])])
+    with pytest.raises(UserError, match=r"row 1: .*unknown role wizard"):
+        read([{"messages": [{"role": "wizard", "content": "p"}, assistant("x")], "rejected_response": "y"}])
     with pytest.raises(UserError, match="no chosen column"):
         read([{"prompt": "p", "response": "x", "rejected": True}])
 
