@@ -1,7 +1,7 @@
 """The options of the commands that train a language model. A class's docstring is its command's help."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -18,6 +18,7 @@ from align.options.shared import (
 )
 
 FEWEST_KL_TOKENS = 15
+LONE_UPDATE_KL = 0.5  # nats a token. A healthy run's first few updates reach 0.2
 
 
 def kl_per_token(kl: float, length: float) -> float:
@@ -96,7 +97,7 @@ class Online(Surrogate, LanguageTraining, Judging, Sampling):
     kl_target: float | None = Field(None, gt=0)
     """Adapt β toward this many nats a reply. Default: β is fixed."""
     max_update_kl: float | None = Field(0.05, gt=0)
-    """Stop a rollout's updates, or scale back its only one, at this many nats a token of movement. Or none."""
+    """Nats a token at which a rollout's updates stop, or none. An only update is scaled back, by default to 0.5."""
     cut_off_penalty: float = Field(1.0, ge=0)
     """What a chat reply loses by running out of tokens, in standard deviations. A failed reply loses no more."""
     eval_size: int = Field(64, ge=1)
@@ -107,6 +108,14 @@ class Online(Surrogate, LanguageTraining, Judging, Sampling):
     """Stop once a rollout is this many nats a reply from the starting model. Default: no such limit."""
     token_kl_budget: float | None = Field(4.0, gt=0)
     """Stop at this many nats a token from the starting model, or none. Short replies count as 15 tokens."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_lone_update_may_go_further(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Among several updates the first is always taken whole, so the same bound would be far stricter on one."""
+        counts = [given.get(name, cls.model_fields[name].default) for name in ("epochs", "minibatches")]
+        is_lone = all(str(count) == "1" for count in counts)
+        return {"max_update_kl": LONE_UPDATE_KL} | given if is_lone else given
 
     @model_validator(mode="after")
     def _beta_can_adapt(self) -> Self:

@@ -9,6 +9,7 @@ import torch
 import align
 from align import lm, rl
 from align.checks.learning import finish
+from align.options import GRPOOptions
 from tests import tiny
 
 
@@ -96,15 +97,23 @@ def test_update_kl_is_how_far_the_policy_moved(base_model, command):
 @pytest.mark.parametrize("command", ["grpo", "rloo"])
 @pytest.mark.parametrize("changes", [{}, {"precision": "bf16"}, {"lora_rank": 2}])
 def test_a_rollouts_only_update_is_held_to_the_bound(base_model, command, changes):
-    given = {"learning_rate": 0.05} | changes
+    given = {"learning_rate": 0.2} | changes
     _, unbounded = step_and_true_movement(tiny.trainer(command, base_model, max_update_kl=None, **given))
     metrics, moved = step_and_true_movement(tiny.trainer(command, base_model, **given))
-    assert 0.01 < metrics["update_kl"] <= 0.05
-    assert moved < 0.07 < unbounded
+    assert 0.1 < metrics["update_kl"] <= 0.5
+    assert moved < 0.7 < unbounded
+
+
+@pytest.mark.parametrize(
+    ("given", "bound"),
+    [({}, 0.5), ({"epochs": "2"}, 0.05), ({"minibatches": 2}, 0.05), ({"max_update_kl": 0.05}, 0.05)],
+)
+def test_only_a_lone_update_gets_the_wider_default_bound(given, bound):
+    assert GRPOOptions(**tiny.online("model", **given)).max_update_kl == bound
 
 
 def test_an_update_that_is_scaled_back_is_the_one_that_a_lower_rate_would_make(base_model):
-    bounded, lowered = (tiny.trainer("grpo", base_model, learning_rate=0.05) for _ in range(2))
+    bounded, lowered = (tiny.trainer("grpo", base_model, learning_rate=0.05, max_update_kl=0.05) for _ in range(2))
     bounded.step()
     lowered.load_state_dict(bounded.state_dict())  # so that Adam has a history
     share = bounded.step()["update_share"]
