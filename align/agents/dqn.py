@@ -35,7 +35,7 @@ class DQN(OffPolicyAgent[DQNOptions]):
         self.target, self.descent = target_of(self.q), Descent(self.q.parameters(), options)
 
     def explore(self, observations: Tensor) -> Any:
-        exploring = self.random.random() < epsilon(self.options, self.done / self.planned)
+        exploring = self.random.random() < epsilon(self.options, self.done / self.options.steps)
         return self.random_actions() if exploring else self.best_actions(observations).cpu().numpy()
 
     def after_step(self) -> None:

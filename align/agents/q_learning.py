@@ -33,7 +33,7 @@ class QLearning(Agent[QLearningOptions]):
         while self.done < end and not self.envs.finished:
             row = self.q[tuple(map(int, self.states(self.tensor(self.envs.observations))))]
             rate = options.learning_rate * self.schedule.share(self.done)
-            exploring = self.random.random() < epsilon(options, self.done / self.planned)
+            exploring = self.random.random() < epsilon(options, self.done / options.steps)
             action = self.random.integers(len(row), size=1) if exploring else row.argmax(0, keepdim=True).cpu().numpy()
             step = self.interact(action)
             following = self.values(self.tensor(step.next_observations))
@@ -42,7 +42,7 @@ class QLearning(Agent[QLearningOptions]):
             )
             row[action] += rate * error
             errors.append(float(error) ** 2 / 2)
-        return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done / self.planned)}
+        return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done / options.steps)}
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.q[self.states(observations)].argmax(1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from align.errors import UserError
+from align.functions import BUILT_IN
 from align.options.migration import migrate
 from align.options.shared import listed
 from align.records import Metrics
@@ -52,6 +53,8 @@ def whereabouts(name: str, summary: Metrics, run: Path) -> list[str]:
 
     The working directory may be another, and the run may have been copied or moved together with its input.
     """
+    if name.lower() in ("none", "ipo") or name.lower().startswith(BUILT_IN):  # these are words, not places
+        return [name]
     path, out = Path(name.removesuffix(selector(name))), Path(summary["options"]["out"])
     way = summary.get("places", {}).get(str(path))
     if way is None and path.is_absolute() == out.is_absolute() and path.drive == out.drive:

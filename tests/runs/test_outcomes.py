@@ -83,11 +83,12 @@ def test_more_steps_extend_a_run_at_a_fresh_runs_rate_and_fewer_are_refused(base
         align.train_ppo(**ppo(base_model, steps=5))
 
 
-def test_an_extended_agent_does_not_start_exploring_again():
-    for steps in (400, 4000):
-        align.train_agent("q-learning", env="GridWorld", steps=steps, out="run")
-    epsilons = list(column("epsilon").values())
-    assert epsilons == sorted(epsilons, reverse=True)
+def test_an_extended_agent_explores_as_a_fresh_one_does_and_so_finds_a_rare_reward():
+    for steps in (1500, 15000):
+        summary = align.train_agent("q-learning", env="FrozenLake-v1", steps=steps, eval_every=15000, out="run")
+    later = {step: epsilon for step, epsilon in column("epsilon").items() if step > 1500}
+    assert later == pytest.approx({step: max(0.05, 1 - 0.95 * step / 7500) for step in later})
+    assert summary["eval"]["return"] > 0.6
 
 
 def test_a_changed_function_file_or_upstream_model_is_refused(tmp_path):

@@ -102,7 +102,11 @@ def test_stale_shards_go(has_manifest):
         Path("model", manifest.MANIFEST).unlink()
     add(Path("model"), ["mine.safetensors"])
     manifest.install(draft(**{"model.safetensors": "new", "config.json": "new"}), Path("model"))
-    assert {file.name for file in Path("model").glob("[!.]*")} == {"config.json", "model.safetensors", "mine.safetensors"}
+    assert {file.name for file in Path("model").glob("[!.]*")} == {
+        "config.json",
+        "model.safetensors",
+        "mine.safetensors",
+    }
 
 
 def test_an_edited_file_that_must_be_written_again_is_kept_under_another_name():

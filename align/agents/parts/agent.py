@@ -43,7 +43,7 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         self.envs = Environments(options, count)
         self.spaces = self.envs.spaces
         self.done, self.steps = 0, options.steps // count * count
-        self.schedule, self.planned = rl.Schedule(options.steps), options.steps  # exploration keeps to the first plan
+        self.schedule = rl.Schedule(options.steps)
         self.eval_every, self.inputs = options.eval_every or max(self.steps // 10, 1000), dict[str, str]()
         self.facts: Metrics = {"observations": str(self.spaces.observation), "actions": str(self.spaces.action)}
         with seeded_torch(options.seed):
@@ -145,11 +145,11 @@ class Agent(nn.Module, ABC, Generic[Kind]):
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         parts = {name: part.state_dict() for name, part in self._stateful().items()}
-        progress = {"done": self.done, "planned": self.planned, "schedule": asdict(self.schedule)}
+        progress = {"done": self.done, "schedule": asdict(self.schedule)}
         return progress | {"weights": self.weights(), **parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        self.done, self.planned = state["done"], state["planned"]
+        self.done = state["done"]
         self.schedule = rl.Schedule(**state["schedule"]).extended(self.done, self.options.steps)
         self.load_weights(state["weights"])
         for name, part in self._stateful().items():
