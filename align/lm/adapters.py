@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from align.errors import UserError
 from align.files import share_weights_like
 from align.lm.lineage import adapter_folder, is_adapter_on
+from align.lm.low_rank import ALPHA, round_once
 from align.lm.model import Model, Trunk
 from align.pretrained import Pretrained, loading
 
-ALPHA = 32  # an update is scaled by this over the rank, so that one learning rate suits every rank
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of every name in peft's files
 
@@ -40,6 +40,9 @@ def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
         except ValueError as error:
             raise UserError(f"{trunk.pretrained.name} cannot take --lora-rank: {error}") from error
     trunk.adapted = [module for module in stock.eval().modules() if isinstance(module, LoraLayer)]
+    if trunk.dtype != torch.float32:
+        for layer in trunk.adapted:
+            round_once(layer)
     trunk.activate(name)
 
 

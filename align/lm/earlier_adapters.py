@@ -8,10 +8,9 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from align.lm.adapters import ALPHA, PREFIX, WEIGHTS
+from align.lm.adapters import PREFIX, WEIGHTS
+from align.lm.low_rank import add_frozen_update
 from align.pretrained import loading
 
 
@@ -28,26 +27,5 @@ def attach(stock: Any, folder: Path) -> set[str]:
             if ".lora_A." in name:
                 layer = stock.get_submodule(name.partition(".lora_A.")[0])
                 up = weights[name.replace(".lora_A.", ".lora_B.")]
-                _add_update(layer, down.to(stock.dtype), up.to(stock.dtype))
+                add_frozen_update(layer, down.to(stock.dtype), up.to(stock.dtype))
     return heads
-
-
-def updates(layer: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """The two factors of each earlier adapter's update to this layer."""
-    factors = [factor for name, factor in layer.named_buffers(recurse=False) if name.startswith("earlier_")]
-    return list(zip(factors[::2], factors[1::2], strict=True))
-
-
-def _add_update(layer: nn.Module, down: Tensor, up: Tensor) -> None:
-    number = len(updates(layer))
-    layer.register_buffer(f"earlier_down_{number}", down, persistent=False)
-    layer.register_buffer(f"earlier_up_{number}", up, persistent=False)
-    if number == 0:
-        layer.register_forward_hook(_apply_updates)
-
-
-def _apply_updates(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    """The arithmetic is peft's, so that the model gives what it gave in training."""
-    for down, up in updates(layer):
-        output = output + F.linear(F.linear(inputs[0].to(down.dtype), down), up) * (ALPHA / len(down))
-    return output

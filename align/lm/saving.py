@@ -13,10 +13,10 @@ from align import processes
 from align.errors import UserError
 from align.files import share_weights_like
 from align.hardware import release_freed_memory
-from align.lm import earlier_adapters
 from align.lm.adapters import merge, merge_update, save_adapter
 from align.lm.lineage import MARK, has_merged_adapter, record_base
 from align.lm.loading import ONE_OUTPUT, load_stock
+from align.lm.low_rank import frozen_updates
 from align.lm.model import Trunk
 from align.lm.optimiser import Optimiser
 from align.lm.sharding import local, whole
@@ -103,6 +103,6 @@ def _rebuilt(kind: Any, trunk: Trunk, weights: Mapping[str, Tensor]) -> Any:
     if stock.can_generate():
         stock.generation_config = trunk.stock.generation_config
     for name, layer in trunk.stock.named_modules():
-        for down, up in earlier_adapters.updates(layer):
+        for down, up in frozen_updates(layer):
             merge_update(stock.get_submodule(name.removesuffix(".base_layer")), down, up)
     return stock

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,14 @@ import torch
 import transformers
 
 import align
-from align import lm
+from align import lm, processes
+from align.lm.kernels import arranged, use_fast_layers
+from align.lm.low_rank import add_frozen_update, round_once
 from align.records import Group, Reply
+from align.trainers import SFTTrainer
 from tests import tiny
 from tests.runs.test_stored import unpack
+from tests.test_processes import on_two
 
 REPLIES = torch.randint(3, 250, (8, 24), generator=torch.Generator().manual_seed(0)).tolist()
 GROUPS = [Group([5, 6, 7], tuple(map(Reply, REPLIES)))]
@@ -54,22 +59,71 @@ def test_a_run_loads_in_bf16_exactly_as_it_was_trained_and_so_does_a_run_on_that
         assert torch.equal(logp(loaded), logp(trainer.policy))
 
 
-def test_a_shift_that_merging_into_bf16_would_lose_survives():
-    options = {"data": tiny.pairs(), "eval_data": "none", "steps": 40, "lora_rank": 2, "learning_rate": 1e-6}
-    align.train_sft(model=write_base(), out="run", **options)
-    rows = tiny.trainer("sft", "base").training
-    groups = [row.group for row in rows]
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_shift_that_merging_into_bf16_would_lose_survives(precision, architecture):
+    """The rows are many, because bf16's own noise in each is larger than the shift."""
+    rows, base = tiny.pairs(1500), write_base(architecture, initializer_range=0.05)
+    options = {"data": rows, "eval_data": "none", "steps": 4, "lora_rank": 2, "learning_rate": 4e-6}
+    align.train_sft(model=base, precision=precision, out="run", **options)
+    groups = [row.group for row in tiny.trainer("sft", base, data=rows).training]
 
-    def shift(model, start):
-        return float((lm.infer(model, groups, "logp").logp - lm.infer(start, groups, "logp").logp).sum())
+    def shift(name, **hardware):
+        after, before = (lm.infer(tiny.policy(each, **hardware), groups, "logp").logp for each in (name, base))
+        return float((after - before).sum())
 
-    true = shift(tiny.policy("run"), tiny.policy("base"))
+    true = shift("run")
     tiny.stock("run/model").to(torch.bfloat16).save_pretrained(shutil.copytree("base", "rounded"))
-    assert shift(tiny.policy("rounded"), tiny.policy("base")) < 0.6 * true
-    loaded = tiny.policy("run", **BF16)
-    assert loaded.trunk.dtype == torch.bfloat16
-    loaded.backbone.float()  # it keeps what loading rounded, and adds no noise of its own
-    assert shift(loaded, tiny.policy("base")) == pytest.approx(true, rel=0.05)
+    assert shift("rounded", **BF16) < 0.6 * true
+    assert tiny.policy("run", **BF16).trunk.dtype == torch.bfloat16
+    assert shift("run", **BF16) == pytest.approx(true, rel=0.2)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("decoding", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_update_below_bf16s_last_place_still_moves_a_layers_mean(dtype, decoding, bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Linear(256, 256, bias)).to(dtype).requires_grad_(False)
+    use_fast_layers(layer, on_cpu=True)
+    x, down = torch.rand(2, 512, 256).to(dtype), torch.full((32, 256), 2**-7, dtype=dtype)
+    with arranged(layer) if decoding else nullcontext():
+        before = layer(x).float()
+        add_frozen_update(layer[0], down, torch.zeros(256, 32, dtype=dtype))
+        torch.testing.assert_close(layer(x), before.to(dtype))
+        add_frozen_update(layer[0], down, torch.full((256, 32), 2**-19, dtype=dtype))
+        assert float((layer(x).float() - before).mean()) == pytest.approx(2**-14, rel=0.1)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_rounding_once_gives_pefts_gradients(architecture):
+    base, gradients = write_base(architecture), []
+    for ours in (False, True):
+        trainer = tiny.trainer("sft", base, lora_rank=2)
+        for layer in trainer.policy.trunk.adapted if ours else ():
+            round_once(layer)
+        trainer.step(), trainer.step()
+        gradients.append(tiny.moments(trainer.optimiser))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+def train_sharded_with_and_without_the_base():
+    options = {"model": "first", "data": tiny.pairs(), "steps": 2, "shard": True} | LORA
+    align.train_sft(**options, out="before")
+    export = SFTTrainer.export
+
+    def once_the_base_has_gone(trainer, folder):
+        processes.on_main(shutil.rmtree)("first")
+        export(trainer, folder)
+
+    SFTTrainer.export = once_the_base_has_gone
+    align.train_sft(**options, out="after")
+
+
+def test_a_sharded_run_on_an_earlier_adapter_exports_from_memory_too():
+    train("sft", write_base(), "first", learning_rate=1e-2)
+    on_two(train_sharded_with_and_without_the_base)
+    torch.testing.assert_close(logp(tiny.policy("after")), logp(tiny.policy("before")), atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bert"])
