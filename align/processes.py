@@ -39,7 +39,7 @@ def is_main() -> bool:
 
 def join() -> Any:
     """Meet the other processes, once. Returns Accelerate's state."""
-    import torch
+    import torch.distributed.nn  # imported later, its default arguments would keep the group's threads alive at exit
     from accelerate import PartialState
 
     atexit.unregister(_leave)

@@ -211,6 +211,19 @@ def test_two_nodes_solve_the_token_game_and_after_a_kill_one_process_finishes_it
     assert distance("killed") < 0.02
 
 
+def test_no_thread_outlives_processes_that_meet_before_the_trainers_are_imported():
+    """A command reads its run's folder, and so meets the others, first of all."""
+    Path("early.py").write_text(
+        "import atexit, pathlib\n"
+        "atexit.register(lambda: print(*map(pathlib.Path.read_text, pathlib.Path('/proc/self/task').glob('*/comm'))))\n"
+        "from align import processes\nprocesses.join()\nimport torch.distributed.nn\n"
+    )
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    done = subprocess.run([sys.executable, *launcher, f"--master-port={free_port()}", "early.py"], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"gloo" not in done.stdout
+
+
 def test_accelerate_launches_a_whole_recipe(chat_model):
     tiny.write_rows(Path("pairs.jsonl"), tiny.pairs())
     Path("judge.py").write_text(
