@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from align import data, lm
+from align.data.decoding import BROKEN
 from align.errors import UserError
 from align.evaluation import draw_replies
 from align.hardware import Hardware
@@ -60,7 +61,7 @@ def _stream(policy: lm.Model, renderer: data.Renderer, prompt: data.Prompt, opti
 
     def stop(ids: Ids) -> bool:
         text = renderer.decode(prompt.example, prompt.ids, Reply(ids, ended := renderer.stop(ids)))
-        show(text.rstrip("\ufffd")[: max(0, len(text) - held_back)])  # a character may take several tokens
+        show(text.rstrip(BROKEN)[: max(0, len(text) - held_back)])  # a character may take several tokens
         return ended
 
     key = options.seed, "chat", number

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 
 from align.data.ledger import BadRow
 from align.data.renderer import Renderer
+from align.data.templates import ReplyText, is_trained
 from align.options.shared import Rendering
-from align.records import Example, Group, Reply, Text, as_messages
+from align.records import Example, Group, Reply, as_messages
 
 if TYPE_CHECKING:
     from align.pretrained import Pretrained
 
 
 class DemonstrationRenderer(Renderer):
-    """The reply starts at the assistant's first turn, and a plain continuation ends with the stop token."""
+    """The reply starts at the assistant's first trained turn, and a plain continuation ends with the stop token."""
 
     def __init__(self, pretrained: "Pretrained", options: Rendering, all_turns: bool) -> None:
         super().__init__(pretrained, options)
@@ -24,9 +25,9 @@ class DemonstrationRenderer(Renderer):
     def _encode(self, examples: Sequence[Example]) -> Iterator[Group | BadRow]:
         return super()._encode(list(map(_from_the_first_answer, examples)) if self.all_turns else examples)
 
-    def _reply(self, example: Example, reply: Text, ids: "array[int]") -> Reply:
+    def _reply(self, example: Example, reply: ReplyText, ids: "array[int]") -> Reply:
         stop = self.tokenizer.eos_token_id
-        if self.template.is_chat(example) or stop is None or stop in ids[-1:]:
+        if self.template.is_chat(example) or reply.tail is None or stop is None or stop in ids[-1:]:
             return super()._reply(example, reply, ids)
         return Reply(array("i", [*ids, stop]))
 
@@ -34,7 +35,7 @@ class DemonstrationRenderer(Renderer):
 def _from_the_first_answer(example: Example) -> Example:
     turns = as_messages(example.prompt, "user")
     for place in range(1, len(turns)):
-        if turns[place]["role"] == "assistant" and turns[place - 1]["role"] == "user":
+        if is_trained(turns[place]) and turns[place - 1]["role"] in ("user", "tool"):
             rest = tuple(turns[place:] + as_messages(reply, "assistant") for reply in example.replies)
             return replace(example, prompt=turns[:place], replies=rest)
     return example

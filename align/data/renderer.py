@@ -4,22 +4,28 @@ import copy
 import json
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from align import processes
+from align.data.chat_template import THINKING_ON, reads_the_clock
+from align.data.decoding import Decoder, in_common_marks
 from align.data.ledger import BadRow, Unusable
+from align.data.reasoning import final_answer
 from align.data.rows import under_system
-from align.data.spans import own_tokens
-from align.data.templates import END_THINK, THINK, Template, final_answer
+from align.data.spans import trained_tokens
+from align.data.templates import ExampleText, ReplyText, Template
+from align.data.text_pairs import TextPairs, reads_text_pairs
 from align.data.tokenising import Tokenising
 from align.errors import UserError, refuse_later
 from align.options.shared import Rendering
 from align.prefixes import shared_length
-from align.records import Example, Group, Ids, Reply, Text, as_messages
+from align.records import Example, Group, Ids, Reply, Response, as_messages
 
 if TYPE_CHECKING:  # importing Transformers takes seconds, and `align data` may not need it
     from align.pretrained import Pretrained
@@ -43,7 +49,8 @@ class Renderer:
         self.name, self.for_scorer, self.tokenizer = pretrained.name, for_scorer, pretrained.tokenizer()
         self.system = saved.get("system") if options.system is None else options.system
         self.template_options = saved.get("template_options", {}) | options.template_options
-        self.template, self.ids = Template(self.tokenizer, self.template_options), Tokenising(self.tokenizer)
+        self.ids, self._decoder = Tokenising(self.tokenizer), Decoder(self.tokenizer)
+        self.text, self.pieces = self._decoder.text, self._decoder.pieces
         # RoBERTa's config counts two positions that no token can have; its tokenizer knows better.
         self.context: int = pretrained.context or self.tokenizer.model_max_length
         if 0 < self.context - self.tokenizer.model_max_length <= 2:
@@ -53,14 +60,23 @@ class Renderer:
                 f"--max-length {options.max_length} is beyond {self.name}'s context of {self.context} tokens."
             )
         self.stop_ids = pretrained.stop_ids() | {self.tokenizer.eos_token_id} - {None}
+        added = self.tokenizer.added_tokens_decoder
+        day = (saved.get("template_date") if for_scorer else None) or options.template_date
+        stop_tokens = {added[i].content for i in self.stop_ids if i in added}
+        self.template = Template(
+            self.tokenizer, self.template_options, date.fromisoformat(day) if day else None, stop_tokens, for_scorer
+        )
+        ends_of_turn = self.template.stop_tokens()
+        self.stop_ids |= {i for i, token in added.items() if token.content in ends_of_turn}
         self.stop_strings: list[str] = getattr(options, "stop", [])
         self._opening, self._closing = (array("i", ids) for ids in self._special_ids())
-        added = self.tokenizer.added_tokens_decoder
         self._anchors = [
             added[i].content for i in self.stop_ids if i in added and not (added[i].lstrip or added[i].normalized)
         ]
-        self._pieces: dict[int, str] = {}
-        self._unspoken = {i for i, token in added.items() if token.special and token.content not in (THINK, END_THINK)}
+        as_pairs = bool(self._closing) and reads_text_pairs(pretrained, saved)  # only an encoder's texts are closed
+        self.text_pairs = TextPairs(self.template, self.ids, self._opening, self._closing) if as_pairs else None
+        self._tail_sizes = {"": 0}
+        self._thinking: Counter[bool] = Counter()  # the examples rendered so far, by whether a reply reasons
 
     def _special_ids(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts around a text. A chat template writes its own."""
@@ -75,7 +91,7 @@ class Renderer:
 
     def refusal(self, example: Example) -> BadRow | None:
         """Why the template cannot render this prompt with a reply, if it cannot."""
-        texts = self._texts(self.with_system(replace(example, replies=("",))))
+        texts = self._render(self.with_system(replace(example, replies=("a",))))
         return texts if isinstance(texts, BadRow) else None
 
     def prompts(self, examples: Sequence[Example], limit: int, room: int) -> Iterator[Rendered]:
@@ -145,14 +161,18 @@ class Renderer:
         """Whole texts are tokenised, so tokens merge across a prompt's end just as they would for anyone else."""
         if self.for_scorer:
             examples = [replace(e, replies=tuple(map(final_answer, e.replies))) for e in examples]
-        texts = [self._texts(example) for example in examples]
-        flat = [text for parts in texts if not isinstance(parts, BadRow) for text in parts]
-        encoded = iter(self.ids(flat))
-        for example, parts in zip(examples, texts, strict=True):
-            if isinstance(parts, BadRow):
-                yield parts
+        if self.text_pairs:
+            yield from map(self.text_pairs.group, examples)
+            return
+        rendered = [self._render(example) for example in examples]
+        parts = [[] if isinstance(texts, BadRow) else self._to_tokenise(texts) for texts in rendered]
+        encoded = iter(self.ids([text for each in parts for text in each]))
+        for example, texts, each in zip(examples, rendered, parts, strict=True):
+            if isinstance(texts, BadRow):
+                yield texts
                 continue
-            head, *tails = islice(encoded, len(parts))
+            self._thinking[texts.thinking] += 1
+            head, *tails = islice(encoded, len(each))
             shared = len(tails[0])
             if any(tail[:shared] != tails[0] for tail in tails):  # a token spans the prompt's end
                 shared = shared_length(tails)
@@ -163,28 +183,38 @@ class Renderer:
                 prompt.append(
                     next(i for i in (self.tokenizer.bos_token_id, *sorted(self.stop_ids), 0) if i is not None)
                 )
-            sides = zip(example.replies, tails[1:], strict=True)
+            sides = zip(texts.replies, tails[1:], strict=True)
             yield Group(prompt, tuple([self._reply(example, reply, tail[shared:]) for reply, tail in sides]))
 
-    def _texts(self, example: Example) -> list[str] | BadRow:
+    def _render(self, example: Example) -> ExampleText | BadRow:
+        try:
+            return self.template.render(example)
+        except BadRow as problem:
+            return problem
+
+    def _to_tokenise(self, rendered: ExampleText) -> list[str]:
         """The text up to the prompt's last stop token, then the rest of the prompt, alone and with each reply.
 
         No token spans a special one, so most of a long prompt is tokenised once.
         """
-        try:
-            texts = [self.template.render(example, reply) for reply in (None, *example.replies)]
-        except BadRow as problem:
-            return problem
+        texts = [rendered.prompt, *(reply.text for reply in rendered.replies)]
         cut = max([0, *map(texts[0].rfind, self._anchors)])
         opening = texts[0][: cut + max(map(len, self._anchors), default=0)]
         if not all(text.startswith(opening) for text in texts):
             cut = 0
         return [texts[0][:cut], *[text[cut:] for text in texts]]
 
-    def _reply(self, example: Example, reply: Text, ids: "array[int]") -> Reply:
-        if self.for_scorer or not self.template.is_chat(example):
+    def _reply(self, example: Example, reply: ReplyText, ids: "array[int]") -> Reply:
+        if self.for_scorer or (reply.tail is not None and not self.template.is_chat(example)):
             return Reply(ids + self._closing)
-        return Reply(ids, trained=own_tokens(self.template, self.stop_ids, example, reply, ids))
+        if reply.tail is None:
+            return Reply(ids, trained=trained_tokens(self.tokenizer, reply, len(ids)))
+        if reply.tail not in self._tail_sizes:  # it follows a stop token, and may tokenise otherwise alone
+            stop = self.tokenizer.eos_token or ""
+            with_tail, alone = self.ids([stop + reply.tail, stop])
+            self._tail_sizes[reply.tail] = len(with_tail) - len(alone)
+        tail = self._tail_sizes[reply.tail]
+        return Reply(ids, trained=array("b", b"\1" * (len(ids) - tail) + b"\0" * tail))
 
     def stop(self, ids: Ids) -> bool:
         if ids[-1] in self.stop_ids or not self.stop_strings:
@@ -192,27 +222,22 @@ class Renderer:
         tail = self.text(ids[-1 - max(len(string.encode()) for string in self.stop_strings) :])  # a token has a byte
         return any(string in tail for string in self.stop_strings)
 
-    def decode(self, example: Example, prompt: Ids, reply: Reply) -> str:
-        """A sampled reply's text, without its stop token or stop string."""
+    def response(self, example: Example, prompt: Ids, reply: Reply) -> Response:
+        """A sampled reply as a reward sees it. Its pieces join to its text, and then its stop token or stop string."""
         by_token = reply.ended and reply.ids[-1] in self.stop_ids
-        spoken = [token for token in reply.ids[: len(reply.ids) - by_token] if token not in self._unspoken]
-        before = self.text(prompt[-16:])
-        if self.template.is_chat(example):
-            opened = f"{THINK}\n" if before.rstrip().endswith(THINK) else ""  # some templates open the reasoning
-            return opened + self._until_stop(self.text(spoken)).removeprefix(" ")
-        both = self.text([*prompt[-16:], *spoken])  # alone, the first piece may lose its leading space
-        return self._until_stop(both[len(before) :] if both.startswith(before) else self.text(spoken))
+        end = len(reply.ids) - by_token
+        pieces, stop = self.pieces(reply.ids[:end]), self.pieces(reply.ids[end:])
+        if pieces and self.template.is_chat(example):
+            form = self.template.turn_format(example)
+            after_result = as_messages(example.prompt, "user")[-1]["role"] == "tool"
+            marks = form.reasoning_marks, form.answer_marks(after_result)
+            pieces = in_common_marks(pieces, self.text(prompt[-16:]), *marks, ended=by_token)
+        text = "".join(pieces)
+        size = min((text.index(string) for string in self.stop_strings if string in text), default=len(text))
+        return Response(example, text[:size], pieces + stop, reply.ids)
 
-    def _until_stop(self, text: str) -> str:
-        return text[: min((text.index(string) for string in self.stop_strings if string in text), default=len(text))]
-
-    def text(self, ids: Ids) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-
-    def pieces(self, ids: Ids) -> list[str]:
-        """Each token's own text."""
-        self._pieces |= {token: self.text([token]) for token in ids if token not in self._pieces}
-        return [self._pieces[token] for token in ids]
+    def decode(self, example: Example, prompt: Ids, reply: Reply) -> str:
+        return str(self.response(example, prompt, reply).reply)
 
     def same_tokens(self, other: "Renderer") -> bool:
         mine, theirs = ({**each.tokenizer.get_vocab(), PAD: None} for each in (self, other))
@@ -224,15 +249,31 @@ class Renderer:
         Stock classifiers read the last token that is not padding, and many tokenizers pad with their stop token.
         """
         tokenizer = self.tokenizer
-        if self.for_scorer and not self._closing:
+        needs_pad = self.for_scorer and not self._closing
+        template = None if self._closing else self.template.with_plain_tools  # a template would not close a text
+        if needs_pad or template:
             tokenizer = copy.deepcopy(tokenizer)
+        if needs_pad:
             tokenizer.add_special_tokens({"pad_token": PAD})
             tokenizer.padding_side = "right"
+        if template:
+            tokenizer.chat_template = self.text(self._opening) + template
         if processes.is_main():
             tokenizer.save_pretrained(folder)
-            settings = {"format": FORMAT, "system": self.system, "template_options": self.template_options}
-            (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+            (folder / SETTINGS_FILE).write_text(json.dumps(self._settings(), indent=2) + "\n", encoding="utf-8")
         return tokenizer.pad_token_id if self.for_scorer else None
+
+    def _settings(self) -> dict[str, Any]:
+        """A model that was trained mostly on reasoning is sampled with its template's thinking on."""
+        source, options = str(self.template.given), self.template_options
+        if self._thinking[True] > self._thinking[False]:
+            options = {name: on for name, on in THINKING_ON.items() if name in source} | options
+        settings = {"format": FORMAT, "system": self.system, "template_options": options}
+        if self.for_scorer and reads_the_clock(source):
+            settings["template_date"] = self.template.day.isoformat()
+        if self.text_pairs:
+            settings["text_pairs"] = True
+        return settings
 
 
 def _saved_settings(pretrained: "Pretrained") -> dict[str, Any]:

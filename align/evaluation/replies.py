@@ -51,9 +51,7 @@ def draw_replies(
         policy, [prompt.ids for prompt in prompts], torch.from_numpy(np.stack(uniforms)), stop or renderer.stop
     )
     responses = [
-        Response(
-            prompt.example, renderer.decode(prompt.example, prompt.ids, reply), renderer.pieces(reply.ids), reply.ids
-        )
+        renderer.response(prompt.example, prompt.ids, reply)
         for prompt, group in zip(prompts, samples.groups, strict=True)
         for reply in group.replies
     ]

@@ -95,6 +95,7 @@ class Model(nn.Module):
         self.backbone: Any = trunk.stock
         self.trunk, self.head, self.adapter = trunk, head, adapter
         self.micro_tokens, self.temperature = trunk.hardware.micro_tokens, 1.0
+        self.text_pairs = False  # it is an encoder that takes the prompt and the reply as two segments
         self.trained: list[str] = []  # the names of its weights that an optimiser is to change
         self.eval()  # dropout is off for good: what is scored must be what was sampled
 
@@ -131,6 +132,8 @@ class Model(nn.Module):
             states = self.hidden(layout.ids, layout.positions, layout, places)[0]
         else:
             inputs = {"input_ids": layout.ids, "attention_mask": layout.mask, "use_cache": False}
+            if self.text_pairs and getattr(self.config, "type_vocab_size", 0) > 1:
+                inputs["token_type_ids"] = layout.segments
             if self.head is not None:
                 states = self.backbone.base_model(**inputs)[0].flatten(0, 1)
             else:

@@ -23,5 +23,7 @@ class Padded:
         lengths = torch.tensor(sizes, device=device)
         self.ids = torch.tensor(ids, device=device)
         self.mask = (torch.arange(width, device=device) < lengths[:, None]).long()
+        starts = torch.tensor([len(prompt) for prompt, _ in rows], device=device)
+        self.segments = self.mask * (torch.arange(width, device=device) >= starts[:, None])  # 1 in the reply
         self.before = torch.tensor(before, dtype=torch.long, device=device)
         self.last = torch.arange(len(rows), device=device) * width + lengths - 1

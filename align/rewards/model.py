@@ -11,6 +11,7 @@ from align import lm
 from align.data import Ledger, Renderer
 from align.errors import UserError, suggest
 from align.hardware import Hardware
+from align.options.shared import Rendering
 from align.pretrained import Pretrained
 from align.records import Example, Group, Reply, Response, by_prompt
 from align.terminal import say
@@ -18,12 +19,18 @@ from align.terminal import say
 
 class ModelReward:
     def __init__(
-        self, pretrained: Pretrained, label: str | None, hardware: Hardware, trunk: lm.Trunk | None = None
+        self,
+        pretrained: Pretrained,
+        label: str | None,
+        hardware: Hardware,
+        trunk: lm.Trunk | None = None,
+        template_date: str | None = None,
     ) -> None:
         self.pretrained, self.config = pretrained, pretrained.config.get_text_config()
         self.name, self.labelled = Path(pretrained.name).name, pretrained.config.num_labels > 1
         self.model = (trunk and lm.scorer_on(trunk, pretrained)) or lm.load_scorer(pretrained, hardware)
-        self.renderer = Renderer(pretrained, for_scorer=True)
+        self.renderer = Renderer(pretrained, Rendering(template_date=template_date), for_scorer=True)
+        self.model.text_pairs = self.renderer.text_pairs is not None
         self.label = _label_index(pretrained, label) if self.labelled else 0
         self._told_of_cuts = False
 

@@ -102,7 +102,7 @@ def test_tools_and_calls_reach_the_template_and_results_are_never_trained(chat):
     assert trained_text(chat, found.replies[0]) == '{"name": "add", "arguments": {"x": 1}}<|im_end|>done<|im_end|>'
 
 
-def test_thinking_is_off_by_default_and_earlier_reasoning_is_dropped(thinker):
+def test_thinking_is_off_by_default_and_only_the_prompts_reasoning_is_dropped(thinker):
     prompt = [user("a"), assistant("<think>old</think>b"), user("c")]
     off, on = renderer(thinker), renderer(thinker, template_options="enable_thinking=true")
     assert off.text(group(off, prompt).prompt).endswith(
@@ -110,8 +110,9 @@ def test_thinking_is_off_by_default_and_earlier_reasoning_is_dropped(thinker):
     )
     assert "old" not in on.text(group(on, prompt).prompt)
     assert trained_text(off, group(off, prompt, "d").replies[0]) == "d<|im_end|>"
-    reply = [assistant("<think>gone</think>d"), user("e"), assistant("<think>kept</think>f")]
-    assert trained_text(on, group(on, prompt, reply).replies[0]) == "d<|im_end|><think>kept</think>f<|im_end|>"
+    reply = [assistant("<think>one</think>d"), user("e"), assistant("<think>two</think>f")]
+    trained = "<think>one</think>d<|im_end|><think>two</think>f<|im_end|>"
+    assert trained_text(on, group(on, prompt, reply).replies[0]) == trained
 
 
 def test_a_reward_model_sees_only_the_final_answer(thinker):
@@ -217,4 +218,4 @@ def test_no_space_is_put_in_where_the_file_has_its_own_or_the_script_has_none(ba
         (("今天", "很好", "不好"), "今天很好"),
     ]:
         (example,) = read([dict(zip(("prompt", "chosen", "rejected"), row, strict=True))])
-        assert template.render(example, example.replies[0]) == whole
+        assert template.render(example).replies[0].text == whole

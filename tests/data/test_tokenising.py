@@ -6,9 +6,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from align.data.templates import Template
+from align.data.chat_template import ChatTemplate
 from align.data.tokenising import _KNOWN_SPLITS, MANY_TEXTS, Tokenising
-from align.records import Example
 from tests import tiny
 
 PIECES = [
@@ -85,13 +84,12 @@ def test_later_renderings_equal_the_first_which_is_transformers_own(texts):
         tiny.CHATML
         + "{% for m in messages %}{{ loop.index }}{{ loop.last }}{{ m.content | trim }}{% endfor %}{{ mood }}"
     )
-    template = Template(tiny.tokenizer(source), {"mood": "calm"})
-    example = Example([{"role": "user", "content": text} for text in texts[1:]])
-    assert template.render(example, texts[0]) == template.render(example, texts[0])
+    template = ChatTemplate(tiny.tokenizer(), source, {"mood": "calm"})
+    turns = [{"role": "user", "content": text} for text in texts]
+    assert template(turns, None, False, False) == template(turns, None, False, False)
 
 
 def test_the_sandbox_still_holds():
-    template = Template(
-        tiny.tokenizer("{% for m in messages %}{{ loop.__class__ }}{{ loop._iterator }}{% endfor %}"), {}
-    )
-    assert [template.render(Example("a"), None) for _ in range(2)] == ["", ""]
+    source = "{% for m in messages %}{{ loop.__class__ }}{{ loop._iterator }}{% endfor %}"
+    template = ChatTemplate(tiny.tokenizer(), source, {})
+    assert [template([{"role": "user", "content": "a"}], None, True, False) for _ in range(2)] == ["", ""]
