@@ -37,6 +37,7 @@ class Example:
     exact: bool = False  # a reply that continues the prompt brings its own space, if it wants one
     scores: tuple[float, ...] = ()  # for each reply, where the data scores them
     marks: tuple[bool, ...] = ()  # for each reply, whether it is good, where the data says
+    spellings: tuple[str, ...] = ()  # those of the row's column names that `columns` has in a plainer form
 
     @property
     def place(self) -> str:

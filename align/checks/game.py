@@ -51,6 +51,7 @@ class TokenGame:
         )
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, WORDS[0]))
         words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        words.decoder = tokenizers.decoders.Fuse()  # so that a token's piece of the reply is its bare word
         with seeded_torch(seed), quietly():
             transformers.LlamaForCausalLM(config).save_pretrained(folder / "start")
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=WORDS[END]).save_pretrained(

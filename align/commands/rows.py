@@ -35,7 +35,7 @@ def sample(**given: Any) -> Rows:
         for start in range(0, len(responses), options.best_of):
             best = max(range(start, start + options.best_of), key=ranking.__getitem__)
             row = {"prompt": responses[best].example.prompt, "response": responses[best].reply}
-            rows.append(_with_columns(row | ({"score": scores[best]} if reward else {}), responses[best]))
+            rows.append(sampler.with_columns(row | ({"score": scores[best]} if reward else {}), responses[best]))
     write_rows(options, rows)
     return rows
 
@@ -56,7 +56,7 @@ def make_pairs(**given: Any) -> Rows:
             row = text_fields(
                 chosen.example.prompt, sampler.conversational, chosen=chosen.reply, rejected=rejected.reply
             )
-            rows.append(_with_columns(row | label, chosen, "probability", "margin"))
+            rows.append(sampler.with_columns(row | label, chosen, "probability", "margin"))
     if not rows:
         raise UserError("The judge told no two replies to a prompt apart, so there are no pairs.")
     if ties:
@@ -118,22 +118,25 @@ def score(**given: Any) -> Rows:
     return rows
 
 
-def _with_columns(row: dict[str, Any], response: Response, *taken: str) -> dict[str, Any]:
-    return row | {name: value for name, value in response.example.columns.items() if name not in (*row, *taken)}
-
-
 class _Sampler:
     def __init__(self, options: Sampling, once_each: bool) -> None:
         self.options, self.hardware = options, Hardware.of(options)
         self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
         self.renderer, ledger = data.Renderer(self.pretrained, options), data.Ledger(options.skip_bad_rows)
-        examples = data.read(options.data, options, "prompts", ledger).examples
+        found = data.read(options.data, options, "prompts", ledger)
+        examples, self._layouts = found.examples, found.layouts
         self.prompts = data.prompts(
             data.distinct(examples, ledger) if once_each else examples, self.renderer, options, ledger
         )
         data.require(self.prompts, options.data, ledger)
         self.examples = [prompt.example for prompt in self.prompts]
         self.conversational = any(not isinstance(example.prompt, str) for example in self.examples)
+
+    def with_columns(self, row: dict[str, Any], response: Response, *taken: str) -> dict[str, Any]:
+        """Add the prompt's other columns, apart from a mark or a score that was given to its earlier reply."""
+        used = self._layouts[response.example.file].columns()
+        left_out = (*row, *taken, used.get("label"), used.get("score"))
+        return row | {name: value for name, value in response.example.columns.items() if name not in left_out}
 
     def chunks(self, replies: int) -> Iterator[list[Response]]:
         options, policy = self.options, lm.load_policy(self.pretrained, self.hardware)

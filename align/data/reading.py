@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -54,6 +54,8 @@ def read(source: Any, options: Reading, need: Need, ledger: Ledger, splits: Sequ
             except AmbiguousWinner as problem:
                 raise UserError(f"{table.name}, row {place}: {problem}") from None
             else:
+                if spellings := tuple(str(name) for name in original if column_name(name) != name):
+                    examples[-1] = replace(examples[-1], spellings=spellings)
                 data.originals += [original] * (need == "replies")
         data.examples += gathered(examples, layout, need, ledger)
     if not data.examples:

@@ -146,7 +146,9 @@ class Reading(Options):
     data: Source
     """Files, a folder or a hub dataset. NAME:SPLIT picks a split."""
     columns: Settings = {}
-    """Name the fields of another layout, as prompt=Q,first=A,second=B,winner=Best. A number is a position, from 1."""
+    """Name the fields of another layout, as prompt=Q,first=A,second=B,winner=Best. A number is a position, from 1,
+    and a dotted path goes into a column. Any other name makes a column for reward functions.
+    """
     winner_values: Labels | None = None
     """The winner column's labels for the first reply, the second, and any that mean a tie, as A,B,same."""
     sheet: str | None = None

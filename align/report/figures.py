@@ -52,6 +52,7 @@ def _policy(results: Metrics) -> list[Figure]:
             note = f"{results['replies']:,} held-out replies" + (f", gain ± {error:.2g}" if error else "")
             found.append((name, change(name, ".3g"), note))
         parts = [key.removesuffix("_after") for key in results if key.startswith(f"{name}/") and key.endswith("_after")]
+        parts = [part for part in parts if f"{part}_before" in results]  # it may have applied to no reply then
         found += [(part.partition("/")[2], change(part, ".3g"), "one part of it, before its weight") for part in parts]
         if f"{prefix}win_rate" not in results:
             continue

@@ -117,7 +117,8 @@ def load_judges(
     def load(name: Any, label: str | None) -> FunctionReward | ModelReward:
         if names_a_function(name):
             return FunctionReward(name, options.settings, getattr(options, "steps", None) or 1)
-        return ModelReward(Pretrained.find(name, options.trust_remote_code), label, hardware, trunk)
+        pretrained = Pretrained.find(name, options.trust_remote_code)
+        return ModelReward(pretrained, label, hardware, trunk, getattr(options, "template_date", None))
 
     judges = {}
     if parts := [load(name, options.reward_label) for name in listed(options.reward)]:

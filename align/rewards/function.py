@@ -35,6 +35,7 @@ class FunctionReward:
         self.batched = self.follows_trl or "responses" in names
         self._steps = steps
         self._columns: list[str] = []
+        self._spellings: set[str] = set()
         self._settings = settings
 
     def _require_the_reply(self) -> None:
@@ -62,6 +63,8 @@ class FunctionReward:
         if self.function.names.intersection(MISTAKEN_FOR_THE_REPLY):
             self._require_the_reply()  # first, because it says more than that there is no such column
         self._columns = list(dict.fromkeys(name for example in examples for name in example.columns))
+        if self.follows_trl:  # its `**kwargs` has the columns under their own names
+            self._spellings = {name for example in examples for name in example.spellings}
         for example in examples:
             responses = [Response(example, "")]
             offered = self.offered(responses, {})
@@ -84,7 +87,7 @@ class FunctionReward:
             offered = arguments.as_in_trl(responses, self._columns, self._trainer_state(), log_metric)
         else:
             offered = arguments.of_a_batch(responses) if self.batched else arguments.of_one_reply(responses[0])
-        for name in self.function.names - set(offered):  # a column under its own spelling, such as `Answer`
+        for name in (self.function.names | self._spellings) - set(offered):  # such as `Answer` for `answer`
             column = column_name(name)
             if column in offered and column in self._columns:
                 values = [response.example.columns.get(column) for response in responses]

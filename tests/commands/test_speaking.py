@@ -63,3 +63,10 @@ def test_a_line_too_long_for_the_model_does_not_end_the_chat(chat_model, monkeyp
     printed = capsys.readouterr()
     assert "not sent" in printed.err
     assert printed.out.strip()
+
+
+def test_a_new_reply_does_not_inherit_the_mark_of_the_old_one(chat_model):
+    rows = [{"prompt": f"film {n}", "completion": "a", "label": bool(n), "topic": "films"} for n in range(2)]
+    for row in align.sample(model=chat_model, data=rows, max_new_tokens=2):
+        assert "label" not in row
+        assert row["topic"] == "films"

@@ -96,7 +96,8 @@ def test_tools_and_calls_reach_the_template_and_results_are_never_trained(chat):
     )
     (found,) = chat.groups([example], 256)
     assert chat.text(found.prompt).startswith(
-        '<s><|im_start|>tools\n[{"name": "add"}]<|im_end|>\n<|im_start|>system\nbe brief'
+        '<s><|im_start|>tools\n[{"type": "function", "function": {"name": "add"}}]<|im_end|>\n'
+        "<|im_start|>system\nbe brief"
     )
     assert "RESULT" in chat.text(found.replies[0].ids)
     assert trained_text(chat, found.replies[0]) == '{"name": "add", "arguments": {"x": 1}}<|im_end|>done<|im_end|>'

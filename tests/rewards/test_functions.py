@@ -15,6 +15,7 @@ import align
 from align import UserError
 from align.cli import main
 from align.records import Example, Response
+from align.report.figures import figures
 from align.rewards import FunctionReward, Rewards
 from tests import tiny
 from tests.rewards.test_rewards import scores
@@ -193,3 +194,23 @@ def test_what_a_function_prints_stays_out_of_the_results(capfd, kind):
     output, notes = capfd.readouterr()
     assert json.loads(output) == {"prompt": "a", "response": "b", "score": 1}
     assert notes.split() == ["loading", "scoring", "child"]
+
+
+def test_trls_kwargs_have_a_column_under_its_own_name():
+    rows = [{"prompt": "a", "response": "b", "Ground Truth": 3}]
+    assert scores(lambda completions, **kwargs: kwargs["Ground Truth"], rows) == [3]
+
+
+def test_a_reward_may_apply_to_none_of_the_starting_replies(base_model):
+    applies = []
+
+    def late(completions):
+        return [1.0 if applies else None for _ in completions]
+
+    trainer = tiny.trainer("grpo", base_model, reward=[tiny.letters, late], judge=tiny.letters, eval_fraction=0.5)
+    assert "reward/late" not in trainer.validate()
+    applies.append(True)
+    assert trainer.validate()["reward/late"] == 1
+    results = trainer.evaluate()
+    del results["reward/late_before"]
+    assert {"letters", "late"} & {name for name, _, _ in figures(results)} == {"letters"}

@@ -97,7 +97,7 @@ def test_built_ins_by_name_and_their_mistakes_before_any_sampling(base_model):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("calls", "saved"), [(50, 2), (75, 4)], ids=["in a rollout", "in validation"])
+@pytest.mark.parametrize(("calls", "saved"), [(62, 2), (87, 4)], ids=["in a rollout", "in validation"])
 @pytest.mark.parametrize("slip", ["1 / 0", "float('nan')"])
 def test_a_function_that_fails_leaves_a_checkpoint_and_can_be_mended(base_model, slip, calls, saved):
     code = "calls = []\ndef f(response):\n    calls.append(1)\n    return len(response) if len(calls) < {} else {}\n"

@@ -37,7 +37,7 @@ class OnlineTrainer(Trainer):
         super().__init__(options)
         self.objective, ledger = objective, self.ledger
         self.set_steps(options.steps, 10)
-        self.renderer = data.Renderer(self.pretrained, options)
+        self.renderer = data.Renderer(self.pretrained, self.options)
         training, held_out = (
             data.prompts(data.distinct(examples, ledger), self.renderer, options, ledger, training=True)
             for examples in data.split(options, "prompts", ledger)
@@ -51,7 +51,7 @@ class OnlineTrainer(Trainer):
             self.reference = lm.reference_for(self.policy)
             examples = [prompt.example for prompt in training + held_out]
             shared = self.policy.trunk if options.lora_rank else None
-            self.judges = load_judges(options, self.hardware, examples, objective.functions, shared)
+            self.judges = load_judges(self.options, self.hardware, examples, objective.functions, shared)
             self.reward = self.judges["reward"]
             scorers = [scorer.model for judge in self.judges.values() for scorer in judge.scorers]
             lm.place([self.policy, self.reference, *scorers, *self.other_roles()])
@@ -241,6 +241,8 @@ class OnlineTrainer(Trainer):
         }
         if "judge" in self.judges:
             for name, scores in now.scores.items():
+                if name not in self._start.scores:  # a reward that applied to none of the starting replies
+                    continue
                 gains = scores - self._start.scores[name]
                 metrics |= {
                     f"{name}_gain": float(gains.mean()),
