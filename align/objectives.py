@@ -147,11 +147,11 @@ def _call(
     function: AskingFunction, flag: str, tensors: dict[str, Tensor], numbers: dict[str, float], unit: str = "token"
 ) -> Tensor:
     """The result must have the first tensor's shape."""
-    offered: dict[str, Any] = {name: tensor.clone() for name, tensor in tensors.items()}  # it may write to them
-    function.check(offered | numbers, flag)
+    offered: dict[str, Any] = {**tensors, **numbers}
+    function.check(offered, flag)
     shape = list(next(iter(tensors.values())).shape)
     try:
-        result = function(offered | numbers)
+        result = function(offered)
     except Exception as error:
         if is_out_of_memory(error):
             raise

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-RUN_FORMAT = 1  # of a run folder
 LOGS = ("metrics.jsonl", "samples.jsonl")
 CONTENTS = ("checkpoints", "model", "adapter", "tensorboard", *LOGS, "recipe.yaml", "report.html")  # and summary.json
 

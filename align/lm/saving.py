@@ -1,7 +1,7 @@
 """Writing trained weights as a folder that stock Transformers loads."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,16 @@ from align.lm.low_rank import frozen_updates
 from align.lm.model import Trunk
 from align.lm.optimiser import Optimiser
 from align.lm.sharding import local, whole
+from align.options.shared import listed
 from align.pretrained import quietly
 from align.terminal import say
 
 
-def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) -> None:
+def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None, stop_ids: Collection[int] = ()) -> None:
     """Save the fp32 masters. An adapter is merged in, and also saved by itself in `adapter/`.
 
-    A `pad_token_id` beyond the model's vocabulary gets an embedding of zeros. Every process must call this.
+    A `pad_token_id` beyond the model's vocabulary gets an embedding of zeros. The saved model stops generating at any
+    of `stop_ids`. Every process must call this.
     """
     model, masters = optimiser.model, optimiser.weights()
     stock: Any = model.backbone if model.adapter is None else _starting_model(model.trunk)
@@ -47,6 +49,10 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None) ->
             weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, extra))
             text.vocab_size = pad_token_id + 1
         config.pad_token_id = text.pad_token_id = pad_token_id
+    if stock.can_generate():
+        named = listed(stock.generation_config.eos_token_id)
+        if missing := sorted(set(stop_ids) - set(named)):
+            stock.generation_config.eos_token_id = [*named, *missing]
     with quietly():
         stock.save_pretrained(folder, state_dict=weights)
     config.architectures, config.dtype = [type(stock).__name__], torch.float32

@@ -31,8 +31,8 @@ def migrate(summary: Metrics, last_begun: date) -> Metrics:
     if command != "run":
         fewest = 1000 if command == "agent" else 10 if command in _ONLINE else 50
         options["eval_every"] = options["eval_every"] or max(summary["planned_steps"] // 10, fewest)
-    if options.get("value_coef") != summary["options"].get("value_coef"):
-        may_change.append("value_coef")
+    rewritten = ("value_coef", "max_update_kl")  # the same command may still give the value that had no effect
+    may_change += [name for name in rewritten if options.get(name) != summary["options"].get(name)]
     return summary | {"format": RUN_FORMAT, "migrated_from": 1, "options": options, "may_change": may_change}
 
 
@@ -44,6 +44,8 @@ def migrate_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
             options["kl_budget"] = None
             options.setdefault("token_kl_budget", 4.0)
         options.setdefault("token_kl_budget", None)  # the user chose a budget, or chose to have none
+        if str(options.get("epochs")) == str(options.get("minibatches")) == "1":
+            options["max_update_kl"] = None  # it never acted on a rollout's only update
     if options.get("command") == "ppo" and str(options.get("value_coef")) != "0.0":
         options["value_coef"] = 1.0  # the critic's Adam cancelled any other weight
     return options

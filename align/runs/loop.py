@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from align import processes
-from align.errors import OverBudget, RewardFailed, UserError
+from align.errors import OverBudget, RewardFailed, RewardInterrupted, UserError
 from align.files import drafting
 from align.options.shared import Learning
 from align.records import Metrics
@@ -22,6 +22,7 @@ from align.runs.identity import is_lifted, limit_passed
 from align.runs.signals import stop_requests
 from align.runs.trackers import check_installed, tracking
 from align.terminal import progress, say
+from align.watchdog import watching
 
 SHOWN = ("reward", "kl", "return", "loss", "accuracy")
 REVIEW_SECONDS, REVIEW_COST = 30, 100  # the least time between two looks at a run: in seconds, and in looks
@@ -93,14 +94,19 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
 
 def _run(learner: Learner, folder: RunFolder, options: Learning, review: Review) -> None:
     plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
+
+    def allow_mending(allowed: bool) -> None:
+        folder.report(to_mend=["the content of --reward", "the content of --judge"] if allowed else [])
+
     with folder.claimed(learner.inputs, learner.resolved, data=learner.facts, **plan):
         try:
             loop = _Loop(learner, folder, options, review)
-            loop.train()
-            loop.finish()
+            with watching(learner, allow_mending):
+                loop.train()
+                loop.finish()
         except BaseException as error:
-            if isinstance(error, RewardFailed):
-                folder.report(to_mend=["the content of --reward", "the content of --judge"])
+            if isinstance(error, RewardFailed) or isinstance(error.__cause__, RewardInterrupted):
+                allow_mending(True)
             if processes.is_main():
                 review(folder.path, folder.summary | {"status": "stopped"})
             raise
@@ -142,6 +148,10 @@ class _Loop:
             while not self.over or self.progress.unlogged is not None:
                 try:
                     metrics = self._step()
+                except RewardInterrupted as error:
+                    self._save()
+                    say(f"{error}\nSaved step {learner.done}. The same command resumes the run, mended or not.")
+                    raise KeyboardInterrupt from error
                 except RewardFailed as error:
                     self._save()
                     raise RewardFailed(

@@ -16,6 +16,7 @@ class RewardTrainer(PairTrainer):
     def __init__(self, options: RewardOptions) -> None:
         super().__init__(options)
         self.model = self.load(lm.load_scorer)
+        self.model.text_pairs = self.renderer.text_pairs is not None
         lm.place([self.model])
         self.optimiser = self.make_optimiser(self.model)
 

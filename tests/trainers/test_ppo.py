@@ -215,4 +215,7 @@ def test_rows_of_one_prompt_with_other_columns_all_stay_and_repeats_in_pairs_are
 def test_a_sampled_continuation_is_scored_with_no_space_put_in(base_model, reward_run):
     ppo = trainer(base_model, reward=reward_run)
     example = ppo.collector.prompts[0].example
-    assert ppo.reward.sole_scorer.renderer.template.render(replace(example, replies=("land",))).replies[0].text == f"{example.prompt}land"
+    assert (
+        ppo.reward.sole_scorer.renderer.template.render(replace(example, replies=("land",))).replies[0].text
+        == f"{example.prompt}land"
+    )

@@ -83,4 +83,5 @@ class Trainer:
         self.optimiser.load_state_dict(state["model"])
 
     def export(self, folder: Path) -> None:
-        lm.save(self.optimiser, Path(folder), pad_token_id=self.renderer.save(Path(folder)))
+        pad_token_id = self.renderer.save(Path(folder))
+        lm.save(self.optimiser, Path(folder), pad_token_id, self.renderer.stop_ids)
