@@ -188,6 +188,9 @@ class _Table:
             return None if voters and voters[0] not in ("label", "labels") else "prompt"
         if need in ("preferences", "anything"):
             self._claim_label(need)
+        elif need == "prompts":  # only so that a new reply does not inherit the mark, so a doubt stops nothing
+            with suppress(UserError):
+                self._claim_label(need)
         return "scored" if "score" in fields else "marked" if "label" in fields else "demonstration"
 
     def _claim_label(self, need: Need) -> None:

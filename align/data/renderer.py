@@ -51,10 +51,7 @@ class Renderer:
         self.template_options = saved.get("template_options", {}) | options.template_options
         self.ids, self._decoder = Tokenising(self.tokenizer), Decoder(self.tokenizer)
         self.text, self.pieces = self._decoder.text, self._decoder.pieces
-        # RoBERTa's config counts two positions that no token can have; its tokenizer knows better.
-        self.context: int = pretrained.context or self.tokenizer.model_max_length
-        if 0 < self.context - self.tokenizer.model_max_length <= 2:
-            self.context = self.tokenizer.model_max_length
+        self.context = pretrained.usable_context(self.tokenizer)
         if options.max_length and options.max_length > self.context:
             raise UserError(
                 f"--max-length {options.max_length} is beyond {self.name}'s context of {self.context} tokens."

@@ -10,6 +10,7 @@ import torch
 
 import align
 from align.cli import main
+from align.data.decoding import Decoder
 from tests import tiny
 
 ARCHIVE = Path(__file__).parents[1] / "stored" / "format-1.tar.xz"
@@ -87,7 +88,13 @@ def test_a_stored_recipe_runs_again_in_another_folder(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_interrupted_run_ends_where_its_finished_twin_did(name, commands):
+def test_an_interrupted_run_ends_where_its_finished_twin_did(name, commands, monkeypatch):
+    def as_the_twin_was_rewarded(decoder, ids):
+        """0.1.0 hid special tokens from rewards, and a random model samples them."""
+        return ["" if piece in ("<s>", "<|im_start|>") else piece for piece in pieces(decoder, ids)]
+
+    pieces = Decoder.pieces
+    monkeypatch.setattr(Decoder, "pieces", as_the_twin_was_rewarded)
     assert main([*commands[name], "--out", f"interrupted/{name}"]) == 0
     resumed, unbroken = metrics(f"interrupted/{name}"), metrics(f"finished/{name}")
     for column in ("step", "learning_rate"):

@@ -32,7 +32,7 @@ def test_a_one_token_answer_may_become_certain(base_model):
 
 
 def test_a_run_that_blows_up_stops_by_default_and_goes_on_as_an_unbroken_one_without_the_budget(base_model):
-    given = {"beta": 0, "learning_rate": 0.3, "max_new_tokens": 24, "steps": 8}
+    given = {"beta": 0, "learning_rate": 0.3, "max_new_tokens": 24, "steps": 8, "seed": 1}
     stopped = tiny.trainer("ppo", base_model, **given)
     while stopped.done < stopped.steps:
         metrics = stopped.step()
