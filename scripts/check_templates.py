@@ -20,10 +20,10 @@ from typing import Any
 
 from align import UserError, data
 from align.data.demonstrations import demonstrations
-from align.data.imitation import DemonstrationRenderer
+from align.data.rendering.imitation import DemonstrationRenderer
 from align.options.shared import Reading, Rendering
-from align.pretrained import Pretrained
 from align.records import Example, Reply
+from align.stored.pretrained import Pretrained
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -76,9 +76,9 @@ def renderer_for(template: str, folder: Path) -> DemonstrationRenderer:
 
 def fault(renderer: DemonstrationRenderer, row: Row, show: bool) -> str | None:
     """Raises `UserError` if the row is refused."""
-    ledger = data.Ledger()
-    kept = demonstrations(data.read([row], Reading(data=None), "anything", ledger).examples, renderer, 32768, ledger)
-    data.require(kept, "the row", ledger)
+    skipped = data.SkippedRows()
+    kept = demonstrations(data.read([row], Reading(data=None), "anything", skipped).examples, renderer, 32768, skipped)
+    data.require(kept, "the row", skipped)
     example, prompt, (reply,) = kept[0].example, kept[0].group.prompt, kept[0].group.replies
     marked = zip([*prompt, *reply.ids], [*[0] * len(prompt), *(reply.trained or ())], strict=True)
     runs = [(trained, [token for token, _ in run]) for trained, run in groupby(marked, key=lambda pair: pair[1])]

@@ -20,7 +20,7 @@ def main(folder: str) -> None:
     if not (files := sorted(Path(folder).glob("helpful-*.jsonl.gz"))):
         raise SystemExit(f"{folder} has no helpful-*.jsonl.gz files.")
     source = Reading(data=files)
-    examples = data.read(source.data, source, "preferences", data.Ledger(False)).examples
+    examples = data.read(source.data, source, "preferences", data.SkippedRows(False)).examples
     TO.mkdir(parents=True, exist_ok=True)
     for name, (low, high) in PARTS.items():
         part = [example for example in examples if low <= prompt_hash(example) < high]

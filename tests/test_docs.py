@@ -10,8 +10,8 @@ import pytest
 import align
 from align.cli import main
 from align.options.shared import Options
-from align.pretrained import Pretrained
 from align.runs.fingerprints import content_digest
+from align.stored.pretrained import Pretrained
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]

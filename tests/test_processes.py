@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 
 import align
-from align import lm, processes
+from align import lm
 from align.checks.game import TokenGame
 from align.errors import OverBudget
 from align.options import PPOOptions, as_recipe
 from align.records import Group, Reply
+from align.system import processes
 from align.trainers import PPOTrainer
 from tests import tiny
 from tests.runs.test_survival import lines

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from align import watchdog
 from align.errors import RewardInterrupted
 from align.runs.signals import stop_requests
+from align.system import watchdog
 from tests.rewards.test_rewards import scores
 
 LONG = 20  # seconds, so that a test fails where it would otherwise hang

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from align import lm, trainers
-from align.hardware import Hardware
 from align.options import COMMANDS
-from align.pretrained import Pretrained
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
 
 CHATML = (
     "{{ bos_token }}{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"

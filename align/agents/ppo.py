@@ -12,10 +12,10 @@ from align import rl
 from align.agents.parts.networks import target_of
 from align.agents.parts.on_policy import OnPolicyAgent
 from align.agents.parts.policies import entropy
-from align.functions import refuse_unused
 from align.objectives import Objective
 from align.options.agents import PPOAgentOptions
 from align.records import Metrics
+from align.system.functions import refuse_unused
 
 
 class PPO(OnPolicyAgent[PPOAgentOptions]):

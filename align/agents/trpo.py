@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from align import rl
-from align.agents.parts.descent import Descent, flatten
+from align.agents.parts.descent import Descent
 from align.agents.parts.on_policy import OnPolicyAgent, Rollout
 from align.agents.parts.policies import entropy
 from align.options.agents import TRPOOptions
 from align.records import Metrics
+from align.system.torch_private import flatten
 
 BACKTRACKS, SHRINK = 10, 0.8
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from align.checks.verdict import require
-from align.functions import refuse_unused
 from align.objectives import Episodes, Objective
 from align.options import CheckOptions, resolve
 from align.options.shared import Clipping
+from align.system.functions import refuse_unused
 
 ACTIONS, DEPTH, STOP = 3, 3, 2  # the tree of episodes: action 2 ends one early
 TOLERANCE = 1e-4

@@ -12,10 +12,10 @@ import tokenizers
 import torch
 import transformers
 
-from align.pretrained import quietly
-from align.seeds import seeded_torch
-from align.trainers.parts.online import OnlineTrainer
-from align.trainers.parts.trainer import Trainer
+from align.stored.pretrained import quietly
+from align.system.seeds import seeded_torch
+from align.trainers.base import Trainer
+from align.trainers.online import OnlineTrainer
 
 WORDS = ("a", "b", "c", "<end>")
 END = WORDS.index("<end>")

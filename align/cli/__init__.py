@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from align import commands, processes
-from align.cli.allocator import collect_garbage_less_often, keep_freed_memory, never_collect_imports
+from align import commands
 from align.cli.parser import parse
 from align.cli.results import show
 from align.errors import UserError, first_line, is_out_of_memory
 from align.options import RunOptions, resolve
-from align.terminal import printable
+from align.system import processes
+from align.system.allocator import collect_garbage_less_often, keep_freed_memory, never_collect_imports
+from align.system.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

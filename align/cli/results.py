@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from align import processes
-from align.files import to_json
 from align.options import ChatOptions, EvalOptions, PairsOptions, ReportOptions, SampleOptions, ScoreOptions
 from align.options.shared import Options, Training
 from align.records import Metrics
-from align.terminal import say
+from align.system import processes
+from align.system.files import to_json
+from align.system.terminal import say
 
 SHOWN = 200  # characters of an example
 

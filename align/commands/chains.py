@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from align import commands, processes, report, runs
+from align import commands, report, runs
 from align.commands.rehearsal import rehearse
 from align.errors import UserError
 from align.options import QuickstartOptions, as_recipe, resolve
@@ -16,7 +16,8 @@ from align.records import Metrics
 from align.report.replies import replies
 from align.runs.fingerprints import fingerprints
 from align.runs.identity import MAY_CHANGE, same_value
-from align.terminal import say
+from align.system import processes
+from align.system.terminal import say
 
 EXAMPLES = 5
 

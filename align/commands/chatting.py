@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from align import data, lm
-from align.data.decoding import BROKEN
+from align.data.rendering.decoding import BROKEN
 from align.errors import UserError
-from align.evaluation import draw_replies
-from align.hardware import Hardware
 from align.options import ChatOptions, resolve
-from align.pretrained import Pretrained
 from align.records import Example, Ids, Message, Reply
-from align.terminal import printable, say
+from align.rollouts.sampling import draw_replies
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
+from align.system.terminal import printable, say
 
 
 def chat(**given: Any) -> list[Message]:
@@ -20,18 +20,18 @@ def chat(**given: Any) -> list[Message]:
     options = resolve(ChatOptions, given)
     pretrained = Pretrained.find(options.model, options.trust_remote_code)
     renderer = data.Renderer(pretrained, options)
-    data.prompts([], renderer, options, data.Ledger())  # refuses a reply that leaves no room
+    data.prompts([], renderer, options, data.SkippedRows())  # refuses a reply that leaves no room
     policy, turns = lm.load_policy(pretrained, Hardware.of(options)), list[Message]()
     policy.temperature = options.temperature
     for number, line in enumerate(_lines()):
         if line == "/new":
             turns = []
             continue
-        asked, ledger = [*turns, {"role": "user", "content": line}], data.Ledger()
+        asked, skipped = [*turns, {"role": "user", "content": line}], data.SkippedRows()
         # A model with no chat template continues each line, as it did in training on plain prompts.
         example = Example(asked if renderer.tokenizer.chat_template else line)
-        if not (prompts := data.prompts([example], renderer, options, ledger)):
-            say(f"That was not sent: {next(iter(ledger.reasons())).removeprefix('broken: ')}.")
+        if not (prompts := data.prompts([example], renderer, options, skipped)):
+            say(f"That was not sent: {next(iter(skipped.reasons())).removeprefix('broken: ')}.")
             continue
         turns = [*asked, {"role": "assistant", "content": _stream(policy, renderer, prompts[0], options, number)}]
     return turns

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from align import checks
 from align.options import CheckOptions, resolve
 from align.options.commands import Property
-from align.terminal import say
+from align.system.terminal import say
 
 Outcome = Literal["pass", "FAIL", "waived"]
 

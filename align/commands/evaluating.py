@@ -6,8 +6,8 @@ from align.commands.output import check_file, write_json
 from align.errors import UserError
 from align.options import EvalOptions, resolve
 from align.records import Metrics
-from align.run_files import is_agent
-from align.terminal import say
+from align.stored.runs import is_agent
+from align.system.terminal import say
 
 
 def evaluate(**given: Any) -> Metrics:

@@ -4,9 +4,9 @@ from typing import Any
 
 from align.commands.output import check_output, write_rows
 from align.data.export import standard_rows
-from align.data.report import DataReport, survey
+from align.data.survey import DataReport, survey
 from align.options import DataOptions, resolve
-from align.terminal import say
+from align.system.terminal import say
 
 
 def inspect_data(data: Any = None, **given: Any) -> DataReport:

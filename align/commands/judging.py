@@ -5,23 +5,23 @@ import sys
 from pathlib import Path
 
 from align import data, lm
-from align.data.layouts import Need
+from align.data.files.sources import HELD_OUT
+from align.data.layouts.layout import Need
 from align.data.prepare import length_limit
-from align.data.sources import HELD_OUT
 from align.errors import UserError
-from align.evaluation import Contest, judge_reward_model
-from align.functions import is_own_code, names_a_function
-from align.hardware import Hardware
+from align.evaluation import PolicyComparison, judge_reward_model
 from align.options import EvalOptions, resolve
 from align.options.recipes import flag
 from align.options.shared import LanguageTraining, Reading, is_none, listed
 from align.options.stored import INPUTS, whereabouts
-from align.pretrained import Pretrained
 from align.records import Example, Metrics
 from align.rewards import FunctionReward, ModelReward, load_any_judges
-from align.run_files import read_summary
 from align.runs.fingerprints import content_digest, local_path
-from align.terminal import say
+from align.stored.pretrained import Pretrained
+from align.stored.runs import read_summary
+from align.system.functions import is_own_code, names_a_function
+from align.system.hardware import Hardware
+from align.system.terminal import say
 
 EXAMPLES, REPLIES = 1000, 256  # without --eval-size
 FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "stop", "skip_bad_rows", "template_date")
@@ -58,7 +58,9 @@ def _with_inputs_found(run: Path) -> Metrics:
     return summary
 
 
-def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.Ledger) -> tuple[list[Example], bool]:
+def _examples(
+    options: EvalOptions, summary: Metrics, need: Need, skipped: data.SkippedRows
+) -> tuple[list[Example], bool]:
     """The examples, and whether they are a run's held-out ones, of which some picked its best step."""
     run = summary.get("options", {})
     if options.data is not None:
@@ -66,7 +68,7 @@ def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.L
         local = all(local_path(each) for each in given if isinstance(each, str))
         same = content_digest(options.data) == summary.get("inputs", {}).get("the content of --data")
         if not (same and (local or options.data == run["data"])):
-            return data.read(options.data, options, need, ledger, HELD_OUT).examples, False
+            return data.read(options.data, options, need, skipped, HELD_OUT).examples, False
         say("--data is what this run trained on, so only the part that it held out is used.")
     typed = {name: getattr(options, name) for name in options.model_fields_set & set(Reading.model_fields)}
     names = [*Reading.model_fields, "eval_data", "eval_fraction"]
@@ -74,17 +76,17 @@ def _examples(options: EvalOptions, summary: Metrics, need: Need, ledger: data.L
     sources = [settings.get(name) for name in ("data", "eval_data")]
     if "eval_data" not in settings or any(is_none(each) or each == "<rows in Python>" for each in sources):
         raise UserError(f"{options.model} does not say where held-out data is. Name some with --data.")
-    return data.split(LanguageTraining(out=Path(), **settings), need, ledger)[1], True
+    return data.split(LanguageTraining(out=Path(), **settings), need, skipped)[1], True
 
 
 def _reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
-    ledger, reward = (
-        data.Ledger(options.skip_bad_rows),
+    skipped, reward = (
+        data.SkippedRows(options.skip_bad_rows),
         ModelReward(pretrained, options.reward_label, Hardware.of(options)),
     )
-    examples, held_out = _examples(options, summary, "preferences", ledger)
-    comparisons = data.comparisons(examples, reward.renderer, options.max_length, ledger)
-    data.require(comparisons, options.data or options.model, ledger)
+    examples, held_out = _examples(options, summary, "preferences", skipped)
+    comparisons = data.comparisons(examples, reward.renderer, options.max_length, skipped)
+    data.require(comparisons, options.data or options.model, skipped)
     comparisons = (data.divide(comparisons)[1] if held_out else comparisons)[: options.eval_size or EXAMPLES]
     return judge_reward_model(reward.of_groups, comparisons)
 
@@ -98,18 +100,18 @@ def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> M
     if options.reward is None and (run.get("reward") is not None or options.judge is None):
         options = _with_the_runs_reward(options, summary)
     reference, hardware = Pretrained.find(start, options.trust_remote_code), Hardware.of(options)
-    renderer, ledger = data.Renderer(pretrained, options), data.Ledger(options.skip_bad_rows)
+    renderer, skipped = data.Renderer(pretrained, options), data.SkippedRows(options.skip_bad_rows)
     if not renderer.same_tokens(data.Renderer(reference)):
         raise UserError(f"{start} has another tokenizer than {options.model}, so the two cannot be compared by token.")
-    examples, held_out = _examples(options, summary, "prompts", ledger)
-    prompts = data.prompts(data.distinct(examples, ledger), renderer, options, ledger, training=True)
-    data.require(prompts, options.data or options.model, ledger)
+    examples, held_out = _examples(options, summary, "prompts", skipped)
+    prompts = data.prompts(data.distinct(examples, skipped), renderer, options, skipped, training=True)
+    data.require(prompts, options.data or options.model, skipped)
     prompts = data.divide(prompts)[1] if held_out else prompts
     judges = load_any_judges(options, hardware, [prompt.example for prompt in prompts])
     policy, before = lm.load_policy(pretrained, hardware), lm.load_policy(reference, hardware)
     policy.temperature = before.temperature = options.temperature
     size, key = options.eval_size or REPLIES, (options.seed, "evaluation", 0)
-    return Contest(before, renderer, judges, prompts, size, options.max_new_tokens, key).compare(policy)
+    return PolicyComparison(before, renderer, judges, prompts, size, options.max_new_tokens, key).compare(policy)
 
 
 def _with_the_runs_reward(options: EvalOptions, summary: Metrics) -> EvalOptions:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from align import processes
 from align.errors import UserError
-from align.files import replacing, to_json
 from align.options.shared import Writing
+from align.system import processes
+from align.system.files import replacing, to_json
 
 
 def check_output(options: Writing) -> None:

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from align import data
-from align.data.layouts import Need
-from align.data.sources import HELD_OUT
+from align.data.files.sources import HELD_OUT
+from align.data.layouts.layout import Need
 from align.errors import UserError
-from align.functions import is_own_code, names_a_function, refuse_unused
-from align.hardware import Hardware
 from align.objectives import Objective, PairObjective
 from align.options import AgentOptions, EvalOptions, as_recipe
 from align.options.chains import FILES, Stage
@@ -17,12 +15,14 @@ from align.options.recipes import flag
 from align.options.shared import Learning, Reading, Sampling, is_none, listed
 from align.options.stored import POLICIES
 from align.options.training import Comparing, Offline, Online
-from align.pretrained import Pretrained
 from align.records import Example
 from align.rewards import FunctionReward
-from align.run_files import is_agent
 from align.runs.trackers import check_installed
-from align.terminal import say
+from align.stored.pretrained import Pretrained
+from align.stored.runs import is_agent
+from align.system.functions import is_own_code, names_a_function, refuse_unused
+from align.system.hardware import Hardware
+from align.system.terminal import say
 from align.trainers.memory import estimate, plan
 
 NEEDS: dict[str, Need] = {"sft": "anything", "reward": "preferences", "dpo": "preferences", "score": "replies"}
@@ -109,7 +109,7 @@ def _check_inputs(stage: Stage, stages: Mapping[str, Stage], tables: dict[str, l
     if (model := _stand_in(getattr(options, "model", None), stages)) is not None:
         renderer = data.Renderer(Pretrained.find(model, options.trust_remote_code), options)
         if isinstance(options, Sampling) and options.command != "eval":
-            data.prompts([], renderer, options, data.Ledger())
+            data.prompts([], renderer, options, data.SkippedRows())
     if isinstance(options, EvalOptions) and isinstance(run := _maker(options.model, stages), Offline | Online):
         _check_evaluation(options, run)
     if isinstance(options, Offline | Online):
@@ -140,7 +140,7 @@ def _examples(stage: Stage, option: str, tables: dict[str, list[Example]]) -> li
     reading = [getattr(options, name) for name in Reading.model_fields if name != "data"]
     key = repr([need, source if as_recipe(options)[option] != "<rows in Python>" else id(source), reading])
     if key not in tables:
-        ledger = data.Ledger(options.skip_bad_rows)
-        tables[key] = data.read(source, options, need, ledger, *[HELD_OUT] * (option == "eval_data")).examples
-        ledger.check()
+        skipped = data.SkippedRows(options.skip_bad_rows)
+        tables[key] = data.read(source, options, need, skipped, *[HELD_OUT] * (option == "eval_data")).examples
+        skipped.check()
     return tables[key]

@@ -9,14 +9,14 @@ from align import data, lm
 from align.commands.output import check_output, write_rows
 from align.data.export import text_fields
 from align.errors import UserError
-from align.evaluation import draw_replies
-from align.hardware import Hardware
 from align.options import PairsOptions, SampleOptions, ScoreOptions, resolve
 from align.options.shared import Sampling
-from align.pretrained import Pretrained
 from align.records import Response
 from align.rewards import PairwiseJudge, Rewards, load_any_judges, load_judges
-from align.terminal import progress, say
+from align.rollouts.sampling import draw_replies
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
+from align.system.terminal import progress, say
 
 CHUNK = 256  # replies between reports of progress
 
@@ -92,9 +92,9 @@ def score(**given: Any) -> Rows:
     """The rows as they were, with `score`, `chosen_score` and `rejected_score`, or `scores`. See `ScoreOptions`."""
     options = resolve(ScoreOptions, given)
     check_output(options)
-    ledger = data.Ledger(options.skip_bad_rows)
-    found = data.read(options.data, options, "replies", ledger)
-    ledger.settle()
+    skipped = data.SkippedRows(options.skip_bad_rows)
+    found = data.read(options.data, options, "replies", skipped)
+    skipped.settle()
     reward = load_judges(options, Hardware.of(options), found.examples)["reward"]
     for function in reward.functions:
         name = "completion_ids" if function.names & {"completions", "completion_ids"} else "tokens"
@@ -122,13 +122,13 @@ class _Sampler:
     def __init__(self, options: Sampling, once_each: bool) -> None:
         self.options, self.hardware = options, Hardware.of(options)
         self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
-        self.renderer, ledger = data.Renderer(self.pretrained, options), data.Ledger(options.skip_bad_rows)
-        found = data.read(options.data, options, "prompts", ledger)
+        self.renderer, skipped = data.Renderer(self.pretrained, options), data.SkippedRows(options.skip_bad_rows)
+        found = data.read(options.data, options, "prompts", skipped)
         examples, self._layouts = found.examples, found.layouts
         self.prompts = data.prompts(
-            data.distinct(examples, ledger) if once_each else examples, self.renderer, options, ledger
+            data.distinct(examples, skipped) if once_each else examples, self.renderer, options, skipped
         )
-        data.require(self.prompts, options.data, ledger)
+        data.require(self.prompts, options.data, skipped)
         self.examples = [prompt.example for prompt in self.prompts]
         self.conversational = any(not isinstance(example.prompt, str) for example in self.examples)
 

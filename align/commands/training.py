@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from align import processes, runs
+from align import runs
 from align.errors import UserError
 from align.options import (
     AgentOptions,
@@ -19,7 +19,8 @@ from align.options.resuming import with_stored
 from align.options.training import Offline, Online
 from align.records import Metrics
 from align.report import review
-from align.terminal import say
+from align.system import processes
+from align.system.terminal import say
 
 
 def train_sft(**options: Any) -> Metrics:

@@ -5,7 +5,6 @@
 """
 
 from align.data.held_out import divide, split
-from align.data.ledger import Ledger
 from align.data.prepare import (
     Comparison,
     Prompt,
@@ -16,15 +15,16 @@ from align.data.prepare import (
     require,
 )
 from align.data.reading import Data, read
-from align.data.renderer import Renderer
+from align.data.rendering.renderer import Renderer
+from align.data.skipped import SkippedRows
 from align.data.stream import Stream
 
 __all__ = [
     "Comparison",
     "Data",
-    "Ledger",
     "Prompt",
     "Renderer",
+    "SkippedRows",
     "Stream",
     "checksum",
     "comparisons",

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from align.data.imitation import DemonstrationRenderer
-from align.data.ledger import Ledger, Unusable
+from align.data.layouts.verdicts import TIE
 from align.data.prepare import Comparison, usable
-from align.data.verdicts import TIE
+from align.data.rendering.imitation import DemonstrationRenderer
+from align.data.skipped import SkippedRows, Unusable
 from align.records import Example, as_messages
 
 MARKED_BAD = "its reply is marked bad"
@@ -15,20 +15,20 @@ RATED_LOW = "its best reply is marked bad or rated low (--columns score=none ign
 
 
 def demonstrations(
-    examples: Sequence[Example], renderer: DemonstrationRenderer, max_length: int | None, ledger: Ledger
+    examples: Sequence[Example], renderer: DemonstrationRenderer, max_length: int | None, skipped: SkippedRows
 ) -> list[Comparison]:
     """Each has one reply, and no preferences."""
     kept = []
-    for each in usable(to_imitate(examples, renderer.all_turns, ledger), renderer, max_length, ledger):
+    for each in usable(to_imitate(examples, renderer.all_turns, skipped), renderer, max_length, skipped):
         if each.group.replies[0].trained_tokens:
             kept.append(each)
         else:
-            ledger.add(Unusable("none of the tokens to train on fits"), each.example.file, each.example.row)
+            skipped.add(Unusable("none of the tokens to train on fits"), each.example.file, each.example.row)
     return kept
 
 
-def to_imitate(examples: Sequence[Example], all_turns: bool, ledger: Ledger) -> list[Example]:
-    """An example for each reply that the data wants imitated. The rows that have none go into the ledger."""
+def to_imitate(examples: Sequence[Example], all_turns: bool, skipped: SkippedRows) -> list[Example]:
+    """An example for each reply that the data wants imitated. The rows that have none go into the skipped."""
     kept = []
     for example in examples:
         try:
@@ -37,7 +37,7 @@ def to_imitate(examples: Sequence[Example], all_turns: bool, ledger: Ledger) -> 
             if not weighted:
                 raise Unusable("all of the assistant's turns have weight 0" if all_turns else "its reply has weight 0")
         except Unusable as problem:
-            ledger.add(problem, example.file, example.row)
+            skipped.add(problem, example.file, example.row)
         else:
             kept += weighted
     return kept

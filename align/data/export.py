@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from align.data.verdicts import TIE
+from align.data.layouts.verdicts import TIE
 from align.records import Example, Text, as_messages
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import TypeVar
 
-from align.data.layouts import Need
-from align.data.ledger import Ledger, Unusable
+from align.data.files.sources import HELD_OUT
+from align.data.layouts.layout import Need
 from align.data.prepare import Comparison, Prompt
 from align.data.reading import read
-from align.data.sources import HELD_OUT
+from align.data.skipped import SkippedRows, Unusable
 from align.options.shared import LanguageTraining, is_none
 from align.records import Example, as_messages
 
@@ -25,9 +25,9 @@ def prompt_hash(example: Example) -> float:
     return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(), digest_size=6).digest()) / 2**48
 
 
-def split(options: LanguageTraining, need: Need, ledger: Ledger) -> tuple[list[Example], list[Example]]:
+def split(options: LanguageTraining, need: Need, skipped: SkippedRows) -> tuple[list[Example], list[Example]]:
     """Training and held-out examples, which share no prompt. The held-out ones come in the order of their hashes."""
-    examples = read(options.data, options, need, ledger).examples
+    examples = read(options.data, options, need, skipped).examples
     if is_none(options.eval_data):
         return examples, []
     hashes = [prompt_hash(example) for example in examples]
@@ -39,10 +39,10 @@ def split(options: LanguageTraining, need: Need, ledger: Ledger) -> tuple[list[E
         )
         held_out = [example for example, value in zip(examples, hashes, strict=True) if value in taken]
     else:
-        held_out = read(options.eval_data, options, need, ledger, HELD_OUT).examples
+        held_out = read(options.eval_data, options, need, skipped, HELD_OUT).examples
         taken = set(map(prompt_hash, held_out))
         for example in (example for example, value in zip(examples, hashes, strict=True) if value in taken):
-            ledger.add(Unusable("its prompt is in --eval-data"), example.file, example.row)
+            skipped.add(Unusable("its prompt is in --eval-data"), example.file, example.row)
     training = [example for example, value in zip(examples, hashes, strict=True) if value not in taken]
     return training, sorted(held_out, key=prompt_hash)
 

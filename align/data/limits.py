@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from align.data.ledger import BadRow
+from align.data.skipped import BadRow
 
 MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 32

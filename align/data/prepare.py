@@ -5,14 +5,14 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from align.data.gathering import digest
-from align.data.ledger import Ledger, Unusable
+from align.data.layouts.gathering import digest
 from align.data.reading import describe
-from align.data.renderer import Renderer
+from align.data.rendering.renderer import Renderer
+from align.data.skipped import SkippedRows, Unusable
 from align.errors import UserError
 from align.options.shared import Speaking
 from align.records import Example, Group, Ids, Preference, Text, as_messages
-from align.terminal import progress
+from align.system.terminal import progress
 
 MAX_LENGTH = 1024  # by default, for a prompt and its reply in training
 LONGEST_PROMPT = 512  # by default, in training on prompts
@@ -51,7 +51,7 @@ def checksum(ids: Iterable[Ids]) -> str:
     return running.hexdigest()
 
 
-def distinct(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
+def distinct(examples: Sequence[Example], skipped: SkippedRows) -> list[Example]:
     """A preference file repeats a prompt for each of its pairs, and the first row stands for them all.
 
     Rows of prompts alone all stay: their other columns, or how often they come, may matter.
@@ -59,7 +59,7 @@ def distinct(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
     seen, kept = set[bytes](), []
     for example in examples:
         if (key := digest(example.prompt, "user")) in seen and len(example.replies) > 1:
-            ledger.add(Unusable("its prompt is an earlier row's"), example.file, example.row)
+            skipped.add(Unusable("its prompt is an earlier row's"), example.file, example.row)
         else:
             seen.add(key)
             kept.append(example)
@@ -67,7 +67,7 @@ def distinct(examples: Sequence[Example], ledger: Ledger) -> list[Example]:
 
 
 def prompts(
-    examples: Sequence[Example], renderer: Renderer, options: Speaking, ledger: Ledger, training: bool = False
+    examples: Sequence[Example], renderer: Renderer, options: Speaking, skipped: SkippedRows, training: bool = False
 ) -> list[Prompt]:
     """Without --max-length, a prompt that is not for `training` may have all that the context leaves."""
     room = options.max_new_tokens
@@ -80,18 +80,18 @@ def prompts(
         if isinstance(group, Group):
             kept.append(Prompt(replace(renderer.with_system(example), exact=True), group.prompt))
         else:
-            ledger.add(group, example.file, example.row)
+            skipped.add(group, example.file, example.row)
     return kept
 
 
 def comparisons(
-    examples: Sequence[Example], renderer: Renderer, max_length: int | None, ledger: Ledger
+    examples: Sequence[Example], renderer: Renderer, max_length: int | None, skipped: SkippedRows
 ) -> list[Comparison]:
     """Rows in a run that share a prompt and a reply become one comparison, so that each reply is read once."""
     kept: list[Comparison] = []
-    for comparison in usable(examples, renderer, max_length, ledger):
+    for comparison in usable(examples, renderer, max_length, skipped):
         if not comparison.preferences:
-            ledger.add(Unusable(ONE_REPLY), comparison.example.file, comparison.example.row)
+            skipped.add(Unusable(ONE_REPLY), comparison.example.file, comparison.example.row)
         elif kept and (pooled := _pool(kept[-1], comparison)):
             kept[-1] = pooled
         else:
@@ -100,7 +100,7 @@ def comparisons(
 
 
 def usable(
-    examples: Sequence[Example], renderer: Renderer, max_length: int | None, ledger: Ledger
+    examples: Sequence[Example], renderer: Renderer, max_length: int | None, skipped: SkippedRows
 ) -> Iterator[Comparison]:
     """The examples that can be trained on, each with the preferences whose two sides still differ."""
     limit = length_limit(max_length, renderer.context)
@@ -109,7 +109,7 @@ def usable(
             if done % 1024 == 0:
                 advance(done, "")
             if not isinstance(group, Group):
-                ledger.add(group, example.file, example.row)
+                skipped.add(group, example.file, example.row)
                 continue
             ids = [reply.ids for reply in group.replies]
             preferences = tuple(p for p in example.preferences if ids[p.chosen] != ids[p.rejected])
@@ -120,7 +120,7 @@ def usable(
             reason = (
                 cut if not all(reply.ended for reply in group.replies) else "its replies are the same once rendered"
             )
-            ledger.add(Unusable(nothing_to_compare(example) or reason), example.file, example.row)
+            skipped.add(Unusable(nothing_to_compare(example) or reason), example.file, example.row)
 
 
 def nothing_to_compare(example: Example) -> str | None:
@@ -152,9 +152,9 @@ def _pool(earlier: Comparison, later: Comparison) -> Comparison | None:
     )
 
 
-def require(kept: Sequence[object], source: object, ledger: Ledger) -> None:
-    """Settle the ledger, and stop if nothing is left to work on."""
-    ledger.check()
+def require(kept: Sequence[object], source: object, skipped: SkippedRows) -> None:
+    """Settle the skipped, and stop if nothing is left to work on."""
+    skipped.check()
     if not kept:
-        raise UserError("\n  ".join([f"{describe(source)} has no row left to use. Left out:", *ledger.lines()]))
-    ledger.settle()
+        raise UserError("\n  ".join([f"{describe(source)} has no row left to use. Left out:", *skipped.lines()]))
+    skipped.settle()

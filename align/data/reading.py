@@ -6,22 +6,22 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from align.data.columns import ROLES, column_name
-from align.data.gathering import gathered
-from align.data.layouts import Layout, Need, Row
-from align.data.ledger import BadRow, Ledger
+from align.data.files.sources import TRAINING, Table, tables
+from align.data.layouts.columns import ROLES, column_name
+from align.data.layouts.gathering import gathered
+from align.data.layouts.layout import Layout, Need, Row
+from align.data.layouts.mapping import ColumnMapping, column_mapping
+from align.data.layouts.nested import advice_on_nested_fields
+from align.data.layouts.recognition import recognise
+from align.data.layouts.rows import to_example
+from align.data.layouts.tools import TOOL_KEYS
+from align.data.layouts.verdicts import AmbiguousWinner
 from align.data.limits import check_row
-from align.data.mapping import ColumnMapping, column_mapping
-from align.data.nested import advice_on_nested_fields
-from align.data.recognition import recognise
-from align.data.rows import to_example
-from align.data.sources import TRAINING, Table, tables
-from align.data.tools import TOOL_KEYS
-from align.data.verdicts import AmbiguousWinner
+from align.data.skipped import BadRow, SkippedRows
 from align.errors import UserError
 from align.options.shared import Reading
 from align.records import Example
-from align.terminal import say
+from align.system.terminal import say
 
 LAYOUT_ROWS = 100  # read before a table's layout is settled
 
@@ -36,11 +36,11 @@ class Data:
     )  # an example's row as it was, if replies were needed
 
 
-def read(source: Any, options: Reading, need: Need, ledger: Ledger, splits: Sequence[str] = TRAINING) -> Data:
-    """Broken rows go into the ledger. A fault of a whole file is raised at once."""
+def read(source: Any, options: Reading, need: Need, skipped: SkippedRows, splits: Sequence[str] = TRAINING) -> Data:
+    """Broken rows go into the skipped. A fault of a whole file is raised at once."""
     data = Data()
     for table in tables(source, options, splits):
-        rows = _sound_rows(table, data, ledger)
+        rows = _sound_rows(table, data, skipped)
         if not (head := list(islice(rows, LAYOUT_ROWS))):
             continue
         layout, mapping = _recognised(table.name, [row for _, row, _ in head], options, need)
@@ -50,17 +50,17 @@ def read(source: Any, options: Reading, need: Need, ledger: Ledger, splits: Sequ
             try:
                 examples.append(to_example(layout, mapping.extended(row), need, table.name, place))
             except BadRow as problem:
-                ledger.add(problem, table.name, place)
+                skipped.add(problem, table.name, place)
             except AmbiguousWinner as problem:
                 raise UserError(f"{table.name}, row {place}: {problem}") from None
             else:
                 if spellings := tuple(str(name) for name in original if column_name(name) != name):
                     examples[-1] = replace(examples[-1], spellings=spellings)
                 data.originals += [original] * (need == "replies")
-        data.examples += gathered(examples, layout, need, ledger)
+        data.examples += gathered(examples, layout, need, skipped)
     if not data.examples:
-        ledger.check()
-        raise UserError(f"{describe(source)} has no rows{' that are not broken' * bool(ledger.broken)}.")
+        skipped.check()
+        raise UserError(f"{describe(source)} has no rows{' that are not broken' * bool(skipped.broken)}.")
     return data
 
 
@@ -85,7 +85,7 @@ def describe(source: Any) -> str:
     return ", ".join(names) if isinstance(names, list) and names and isinstance(names[0], str) else "The data"
 
 
-def _sound_rows(table: Table, data: Data, ledger: Ledger) -> Iterator[tuple[int, Row, Any]]:
+def _sound_rows(table: Table, data: Data, skipped: SkippedRows) -> Iterator[tuple[int, Row, Any]]:
     """Each row's number, its fields under plain column names, and the row as it was."""
     for place, original in table.rows:
         data.rows += 1
@@ -99,7 +99,7 @@ def _sound_rows(table: Table, data: Data, ledger: Ledger) -> Iterator[tuple[int,
                 raise BadRow("two of its fields have names that differ only in case or punctuation")
             check_row(row)
         except BadRow as problem:
-            ledger.add(problem, table.name, place)
+            skipped.add(problem, table.name, place)
         else:
             yield place, row, original
 

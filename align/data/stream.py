@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from align.seeds import generator
+from align.system.seeds import generator
 
 
 class Stream:

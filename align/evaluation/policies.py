@@ -9,11 +9,11 @@ from torch import Tensor
 
 from align import lm, rl
 from align.data import Prompt, Renderer
-from align.evaluation.replies import Replies, draw_replies
-from align.evaluation.text import diversity, length_controlled, repetition
 from align.records import Metrics
 from align.rewards import PairwiseJudge, Rewards
-from align.terminal import progress
+from align.rollouts.sampling import Replies, draw_replies
+from align.rollouts.text_metrics import diversity, length_controlled, repetition
+from align.system.terminal import progress
 
 MOST_REPLIES = 4  # to one prompt: more tell little that is new
 
@@ -27,7 +27,7 @@ class Judged:
         return torch.tensor([len(response.tokens) for response in self.replies.responses], dtype=torch.float64)
 
 
-class Contest:
+class PolicyComparison:
     """Every model gets the same random numbers, so a reply changes only where training changed the model.
 
     `judges` has a `reward`, a `judge`, or both. There are at most `size` replies from each model.

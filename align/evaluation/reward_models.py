@@ -9,7 +9,7 @@ from align import rl
 from align.data import Comparison
 from align.evaluation.pairs import PairBatch, PairLoss
 from align.records import Group, Metrics, Text, as_messages, last_said
-from align.terminal import progress
+from align.system.terminal import progress
 
 CHUNK = 32  # comparisons between reports of progress
 BINS = 5  # of confidence, from 0.5 to 1

@@ -4,15 +4,15 @@ Groups go in and [replies, tokens] tensors come out. How the tokens are laid out
 leaves this package.
 """
 
-from align.lm.adapters import scorer_on
 from align.lm.budgets import tight_order
-from align.lm.loading import critic_from, load_policy, load_scorer, reference_for
 from align.lm.model import Model, Outputs, Trunk, Wanted
 from align.lm.optimiser import Optimiser
 from align.lm.passes import Update, infer, update
-from align.lm.sampler import Samples, sample
-from align.lm.saving import save
-from align.lm.sharding import place
+from align.lm.sampling.sampler import Samples, sample
+from align.lm.weights.adapters import scorer_on
+from align.lm.weights.loading import critic_from, load_policy, load_scorer, reference_for
+from align.lm.weights.saving import save
+from align.lm.weights.sharding import place
 
 __all__ = [
     "Model",

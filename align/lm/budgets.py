@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from align import processes
 from align.errors import OverBudget, is_out_of_memory
 from align.lm.model import Model
-from align.prefixes import shared_length
 from align.records import Group
-from align.terminal import say
+from align.system import processes
+from align.system.prefixes import shared_length
+from align.system.terminal import say
 
 ACTIVATIONS = 24  # roughly, the numbers that a token keeps for the backward pass, for each layer and hidden unit
 KEY_COST = 2 / ACTIVATIONS  # in tokens: each segment keeps its own copy of the keys and values that it sees

@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from align.products import arrange, product
 from align.rl import entropy
+from align.system.products import arrange, product
 
 PRODUCT_ROWS = 512  # enough for the matrix product to run at full speed
 ROW_TILE = 32  # a bf16 product is far slower on an odd vocabulary, so rows of zeros fill it to a multiple of this

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from align.hardware import Hardware
+from align.lm.backends.kernels import use_fast_layers
+from align.lm.backends.shortcuts import NeededRows
+from align.lm.layouts.packed import Packed
+from align.lm.layouts.padded import Padded
 from align.lm.logprobs import OutputLayer, token_logprobs
-from align.lm.packed import Packed
-from align.lm.padded import Padded
-from align.lm.shortcuts import NeededRows
-from align.pretrained import Pretrained
 from align.records import Group
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
 
 Wanted = Literal["logp", "logp and entropy", "values", "scores"]
 Result = TypeVar("Result")
@@ -43,13 +44,19 @@ class Trunk(nn.Module):
 
     def __init__(self, stock: Any, pretrained: Pretrained, hardware: Hardware) -> None:
         super().__init__()
+        use_fast_layers(stock.requires_grad_(False), hardware.device.type == "cpu")
+        if hardware.device.type == "cpu":
+            for weight in stock.parameters():
+                weight.data = weight.data.clone()
+        if not hardware.shard:
+            stock.to(hardware.device)
         self.stock, self.pretrained, self.hardware = stock, pretrained, hardware
         self.device: torch.device = stock.device
         self.dtype: torch.dtype = stock.dtype
         self.size: int = stock.num_parameters()
         self.windows: tuple[int | None, ...] | None = None
         self.far_logits = False  # they sit far from zero, where bf16 is coarse
-        self.fragile = False  # rounding its attention's keys to bf16 changes its results by much
+        self.needs_fp32 = False  # rounding its attention's keys to bf16 changes its results by much
         self.needed: NeededRows | None = None
         self.sharded = False
         self.untied: list[Tensor] = []  # another name for an output matrix that is also the embedding, if it trains

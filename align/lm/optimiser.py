@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from align import processes
 from align.errors import UserError
 from align.lm.model import Model
-from align.lm.sharding import is_sharded, local, part_of, whole
+from align.lm.weights.sharding import is_sharded, local, part_of, whole
+from align.system import processes
 
 MAX_REJECTED = 5  # steps in a row that are not finite, before the run stops
 CACHED = 2**18  # numbers: a CPU adds bf16 to fp32 through a copy, which should stay in its cache

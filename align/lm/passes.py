@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from align import processes
-from align.hardware import repeatable
 from align.lm.budgets import micro_batches, within_memory
 from align.lm.model import Model, Outputs, Wanted, longest_reply
 from align.lm.optimiser import Optimiser
 from align.records import Group, Reply
+from align.system import processes
+from align.system.hardware import repeatable
 
 IDLE = [Group([0], (Reply([0]),))]  # for a process that has nothing left, while others still need its shards
 

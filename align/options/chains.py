@@ -11,15 +11,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from align import processes
 from align.errors import UserError, suggest
-from align.functions import names_a_function
 from align.options import COMMANDS
 from align.options.commands import RunOptions
 from align.options.recipes import ACTIONS, flag, is_true, keyword, resolve
 from align.options.resuming import FUNCTIONS, left_out, stored_options, with_stored
 from align.options.shared import Learning, Options, listed
 from align.records import CONTENTS
+from align.system import processes
+from align.system.functions import names_a_function
 
 FILES = {"pairs": ".jsonl", "sample": ".jsonl", "score": ".jsonl", "eval": ".json"}  # what the other stages write
 STAGES = [name for name, kind in COMMANDS.items() if name in FILES or "steps" in kind.model_fields or name == "agent"]

@@ -15,7 +15,7 @@ from align.options.agents import AgentOptions, agent_kind, environment_id
 from align.options.migration import migrate_recipe
 from align.options.shared import Options, is_none
 from align.options.stored import find_summary, relocated, stage_of_chain
-from align.text_files import as_lines
+from align.system.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
 ACTIONS = ("restart", "dry_run")  # options that say what to do now, and are no part of a run

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from align import processes
 from align.errors import UserError
-from align.functions import is_own_code
 from align.options.agents import AgentOptions
 from align.options.migration import RUN_FORMAT
 from align.options.recipes import flag, holds_placeholder, is_true, read_recipe
 from align.options.shared import Learning, listed
 from align.options.stored import find_summary, relocated
+from align.system import processes
+from align.system.functions import is_own_code
 
 FUNCTIONS = ("reward", "judge", "loss", "advantage")  # the options that may name a user's function
 RESOLVED = ("learning_rate", "steps", "eval_every", "max_length", "template_date")  # None asks for the default

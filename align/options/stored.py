@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from align.errors import UserError
-from align.functions import BUILT_IN
 from align.options.migration import migrate
 from align.options.shared import listed
 from align.records import Metrics
+from align.system.functions import BUILT_IN
 
 INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge", "reference")
 POLICIES = ("sft", "dpo", "ppo", "grpo", "rloo")

@@ -8,7 +8,7 @@ from align.report.card import write_card
 from align.report.run import Run
 from align.report.verdict import verdict
 from align.report.writing import is_page, write_page
-from align.terminal import say
+from align.system.terminal import say
 
 __all__ = ["Run", "is_page", "review", "verdict", "write_page"]
 

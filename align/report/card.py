@@ -5,13 +5,13 @@ from typing import Any
 
 import yaml
 
-from align.files import replacing
 from align.options.shared import listed
 from align.report.figures import figures
 from align.report.run import Run
 from align.report.verdict import verdict
-from align.run_files import manifest
-from align.terminal import say
+from align.stored import manifest
+from align.system.files import replacing
+from align.system.terminal import say
 
 KINDS = {
     "sft": "A language model, fine-tuned on demonstrations",

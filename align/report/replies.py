@@ -4,7 +4,7 @@ from collections import deque
 
 from align.records import Metrics
 from align.report.run import Run
-from align.run_files import read_log
+from align.stored.runs import read_log
 
 SHOWN = 8  # prompts side by side
 COLOURED = 4  # of the latest replies

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from align.errors import UserError
 from align.records import Metrics
-from align.run_files import read_log, read_summary
+from align.stored.runs import read_log, read_summary
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from pathlib import Path
 import jinja2
 
 from align.errors import UserError
-from align.files import replacing
 from align.records import Metrics
 from align.report.charts import charts
 from align.report.figures import figures
 from align.report.replies import replies
 from align.report.run import Run
 from align.report.verdict import verdict
+from align.system.files import replacing
 
 MARK = b'<meta name="generator" content="align">'
 

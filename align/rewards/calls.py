@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from align import processes
-from align.functions import exit_as_error
 from align.records import Response, by_prompt
 from align.rewards import event_loop
 from align.rewards.function import FunctionReward, Logged, Score, where
-from align.terminal import printing_to_stderr
-from align.watchdog import Watchdog
+from align.system import processes
+from align.system.functions import exit_as_error
+from align.system.terminal import printing_to_stderr
+from align.system.watchdog import Watchdog
 
 
 class Scored(NamedTuple):

@@ -8,17 +8,17 @@ from typing import Any
 
 from align import lm
 from align.errors import UserError
-from align.functions import AskingFunction, names_a_function, refuse_unused
-from align.hardware import Hardware
 from align.options import EvalOptions, PairsOptions
 from align.options.shared import Judging, listed
-from align.pretrained import Pretrained
 from align.records import Example, Response, by_prompt
 from align.rewards.calls import Caller, Scored
 from align.rewards.function import FunctionReward
 from align.rewards.model import ModelReward
 from align.rewards.pairwise import PairwiseJudge
-from align.terminal import say
+from align.stored.pretrained import Pretrained
+from align.system.functions import UserFunction, names_a_function, refuse_unused
+from align.system.hardware import Hardware
+from align.system.terminal import say
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def load_judges(
     options: Judging,
     hardware: Hardware,
     examples: Sequence[Example],
-    functions: Sequence[AskingFunction] = (),
+    functions: Sequence[UserFunction] = (),
     trunk: lm.Trunk | None = None,
 ) -> dict[str, Rewards]:
     """--reward and --judge, where they are given and score replies one by one, checked against the examples.

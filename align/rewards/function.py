@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from align.data.columns import column_name
+from align.data.layouts.columns import column_name
 from align.errors import RewardFailed, UserError, suggest
-from align.functions import BUILT_IN, AskingFunction
 from align.records import Example, Response, last_said
 from align.rewards import arguments, built_in
-from align.watchdog import current_run
+from align.system.functions import BUILT_IN, UserFunction
+from align.system.watchdog import current_run
 
 Score = float | list[float] | None  # for the reply, for each of its tokens, or None where the reward does not apply
 Logged = dict[str, list[float]]  # what a function passed to `log_metric`, by name
@@ -27,7 +27,7 @@ class FunctionReward:
     def __init__(self, function: str | Callable[..., Any], settings: Mapping[str, Any], steps: int = 1) -> None:
         """`steps` is the length of the run, which a function may ask for before training has begun."""
         self.ours = isinstance(function, str) and function.lower().startswith(BUILT_IN)
-        self.function = AskingFunction(_built_in(str(function)) if self.ours else function, settings)
+        self.function = UserFunction(_built_in(str(function)) if self.ours else function, settings)
         self.name, names = self.function.name, self.function.names
         self.follows_trl = "completions" in names or (
             bool(names & {"completion_ids", "prompts"}) and not names & {"response", "responses"}

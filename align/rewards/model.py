@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from align import lm
-from align.data import Ledger, Renderer
+from align.data import Renderer, SkippedRows
 from align.errors import UserError, suggest
-from align.hardware import Hardware
 from align.options.shared import Rendering
-from align.pretrained import Pretrained
 from align.records import Example, Group, Reply, Response, by_prompt
-from align.terminal import say
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
+from align.system.terminal import say
 
 
 class ModelReward:
@@ -37,11 +37,11 @@ class ModelReward:
     def check(self, examples: Iterable[Example]) -> None:
         """Refuse, before any long work, the prompts that its chat template cannot render."""
         if self.renderer.tokenizer.chat_template:
-            ledger = Ledger()
+            skipped = SkippedRows()
             for example in examples:
                 if problem := self.renderer.refusal(example):
-                    ledger.add(problem, example.file, example.row)
-            ledger.check(hint=f"{self.renderer.name} cannot score them.")
+                    skipped.add(problem, example.file, example.row)
+            skipped.check(hint=f"{self.renderer.name} cannot score them.")
 
     def __call__(self, responses: Sequence[Response]) -> list[float]:
         groups = list(self._groups(responses))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from align import lm
 from align.data import Renderer
 from align.errors import UserError
-from align.hardware import Hardware
-from align.pretrained import Pretrained
 from align.records import Example, Group, Reply, Response, as_messages, last_said
+from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
 
 QUESTION = """Here is a conversation, and two replies to it.
 

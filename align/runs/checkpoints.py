@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from align import processes
 from align.errors import UserError, first_line, refuse_later
-from align.files import remove, replacing
+from align.system import processes
+from align.system.files import remove, replacing
 
 FORMAT = 1
 

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from align.files import remove, remove_empty_folders, replacing, to_json
 from align.options.chains import FILES
 from align.options.stored import find_summary
 from align.records import LOGS, Metrics
-from align.run_files import manifest
 from align.runs.checkpoints import checkpoint_files
+from align.stored import manifest
+from align.system.files import remove, remove_empty_folders, replacing, to_json
 
 # The lines of a format 1 card, apart from its verdict.
 _CARD_LINE = re.compile(

@@ -9,13 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from align import processes
-from align.files import file_digest
-from align.functions import function_file
 from align.options.recipes import flag
 from align.options.shared import Options
 from align.options.stored import INPUTS
-from align.run_files.manifest import CARD, listed_files
+from align.stored.manifest import CARD, listed_files
+from align.system import processes
+from align.system.files import file_digest
+from align.system.functions import function_file
 
 
 @processes.on_main

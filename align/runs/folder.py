@@ -10,9 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from align import processes
 from align.errors import UserError, refuse_later
-from align.files import replacing, to_json
 from align.options import as_recipe
 from align.options.migration import RUN_FORMAT, model_dependent_options
 from align.options.recipes import flag
@@ -20,10 +18,12 @@ from align.options.resuming import RESOLVED
 from align.options.shared import Resumable, listed
 from align.options.stored import INPUTS, find_summary, places
 from align.records import CONTENTS, LOGS, Metrics
-from align.run_files import manifest
 from align.runs.clearing import adopt_old_card, clear
 from align.runs.fingerprints import fingerprints, local_path
 from align.runs.identity import differences, extends, is_lifted
+from align.stored import manifest
+from align.system import processes
+from align.system.files import replacing, to_json
 
 LOCK, BUDGET = ".lock", ".micro-tokens"
 
@@ -94,7 +94,7 @@ class RunFolder:
         return summary
 
     def _options_that_depend_on_the_model(self, stored: Metrics) -> Metrics:
-        from align.pretrained import Pretrained  # agents do without Transformers
+        from align.stored.pretrained import Pretrained  # agents do without Transformers
 
         pretrained = Pretrained.find(self.recipe["model"], self.recipe["trust_remote_code"])
         weights = pretrained.count_weights(as_scorer=stored["command"] == "reward")

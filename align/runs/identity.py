@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from align.files import to_json
 from align.options.recipes import flag, keyword
 from align.options.resuming import RESOLVED
 from align.options.shared import listed
 from align.options.stored import INPUTS, selector
 from align.records import Metrics
 from align.runs.fingerprints import local_path
+from align.system.files import to_json
 
 # These do not bear on the result.
 MAY_CHANGE = (

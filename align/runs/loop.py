@@ -10,19 +10,19 @@ from typing import Any, Protocol, TypeVar
 from safetensors import SafetensorError
 from torch import Tensor
 
-from align import processes
 from align.errors import OverBudget, RewardFailed, RewardInterrupted, UserError
-from align.files import drafting
 from align.options.shared import Learning
 from align.records import Metrics
-from align.run_files.manifest import install
 from align.runs.checkpoints import Checkpoints
 from align.runs.folder import RunFolder
 from align.runs.identity import is_lifted, limit_passed
 from align.runs.signals import stop_requests
 from align.runs.trackers import check_installed, tracking
-from align.terminal import progress, say
-from align.watchdog import watching
+from align.stored.manifest import install
+from align.system import processes
+from align.system.files import drafting
+from align.system.terminal import progress, say
+from align.system.watchdog import watching
 
 SHOWN = ("reward", "kl", "return", "loss", "accuracy")
 REVIEW_SECONDS, REVIEW_COST = 30, 100  # the least time between two looks at a run: in seconds, and in looks
@@ -53,7 +53,7 @@ class Learner(Protocol):
     def validate(self) -> Metrics:
         """On the held-out data that picks the best step. It may be empty.
 
-        That is the last step whose `score` is the highest so far, or within its own `leeway` of that.
+        That is the last step whose `score` is the highest so far, or within its own `tolerance` of that.
         """
 
     def evaluate(self) -> Metrics:
@@ -195,7 +195,7 @@ class _Loop:
     def _validate(self) -> Metrics:
         found = self.learner.validate()
         self.progress.stopped = found.pop("stopped", self.progress.stopped)
-        if found and (score := found.pop("score")) >= self.progress.best_score - found.pop("leeway", 0.0):
+        if found and (score := found.pop("score")) >= self.progress.best_score - found.pop("tolerance", 0.0):
             self._keep_as_best(max(score, self.progress.best_score))
         return {f"eval_{name}": value for name, value in found.items()}
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from align.watchdog import stop_request
+from align.system.watchdog import stop_request
 
 
 @contextmanager

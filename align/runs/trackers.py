@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from align import processes
 from align.errors import UserError, first_line
 from align.options import as_recipe
 from align.options.shared import Learning
 from align.records import Metrics
-from align.terminal import say
+from align.system import processes
+from align.system.terminal import say
 
 PROJECT = "align"
 

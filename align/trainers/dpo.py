@@ -14,7 +14,7 @@ from torch import Tensor
 from align import data, lm
 from align.options import DPOOptions
 from align.records import Group, Metrics, Reply
-from align.trainers.parts.offline import PairTrainer
+from align.trainers.offline import PairTrainer
 
 
 class DPOTrainer(PairTrainer):
@@ -36,7 +36,7 @@ class DPOTrainer(PairTrainer):
     def validate(self) -> Metrics:
         """On people's preferences this loss moves by less than its noise, which must not throw later steps away."""
         found = super().validate()
-        return found and found | {"leeway": found["loss_error"]}
+        return found and found | {"tolerance": found["loss_error"]}
 
     def _reference_logp(self, groups: Sequence[Group]) -> Tensor:
         keys = [[_key(group, reply) for reply in group.replies] for group in groups]

@@ -11,8 +11,8 @@ from align import lm, rl
 from align.objectives import Episodes, Objective
 from align.options import GRPOOptions
 from align.records import Metrics
-from align.trainers.parts.online import OnlineTrainer
-from align.trainers.parts.rollouts import Rollout
+from align.rollouts.collector import Rollout
+from align.trainers.online import OnlineTrainer
 
 
 class GRPOTrainer(OnlineTrainer):

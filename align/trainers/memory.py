@@ -8,18 +8,18 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from align import processes
 from align.data.prepare import length_limit
 from align.errors import UserError
-from align.functions import names_a_function
-from align.hardware import Hardware
 from align.lm.budgets import ACTIVATIONS, cache_size, logit_cost
-from align.lm.lineage import is_adapter_on, lineage
+from align.lm.weights.lineage import is_adapter_on, lineage
 from align.options.recipes import flag
 from align.options.shared import listed
 from align.options.training import Offline, Online
-from align.pretrained import Pretrained, loading
-from align.products import ARRANGED_BYTES
+from align.stored.pretrained import Pretrained, loading
+from align.system import processes
+from align.system.functions import names_a_function
+from align.system.hardware import Hardware
+from align.system.products import ARRANGED_BYTES
 
 GIB = 2**30
 RUNTIME = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}  # Python and torch; or CUDA's context and workspaces

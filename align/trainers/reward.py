@@ -7,7 +7,7 @@ from torch import Tensor
 from align import lm
 from align.options import RewardOptions
 from align.records import Group
-from align.trainers.parts.offline import PairTrainer
+from align.trainers.offline import PairTrainer
 
 
 class RewardTrainer(PairTrainer):

@@ -10,7 +10,7 @@ from align import rl
 from align.objectives import Episodes, Objective
 from align.options import RLOOOptions
 from align.records import Metrics
-from align.trainers.parts.online import OnlineTrainer
+from align.trainers.online import OnlineTrainer
 
 
 class RLOOTrainer(OnlineTrainer):

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from align import data, lm, rl
 from align.data.demonstrations import demonstrations
-from align.data.imitation import DemonstrationRenderer
+from align.data.rendering.imitation import DemonstrationRenderer
 from align.options import SFTOptions
 from align.records import Metrics
-from align.trainers.parts.offline import OfflineTrainer
+from align.trainers.offline import OfflineTrainer
 
 
 class SFTTrainer(OfflineTrainer):
     def __init__(self, options: SFTOptions) -> None:
         super().__init__(options)
         self.renderer = renderer = DemonstrationRenderer(self.pretrained, self.options, options.all_turns)
-        self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.ledger))
+        self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.skipped))
         self.policy = self.load(lm.load_policy)
         lm.place([self.policy])
         self.optimiser = self.make_optimiser(self.policy)
@@ -27,7 +27,7 @@ class SFTTrainer(OfflineTrainer):
         return self.close_step(lm.update(self.optimiser, groups, "logp", lambda outputs, _: -outputs.logp))
 
     def validate(self) -> Metrics:
-        return {"loss": (loss := self._loss(self.picking)), "score": -loss} if self.picking else {}
+        return {"loss": (loss := self._loss(self.validation)), "score": -loss} if self.validation else {}
 
     def evaluate(self) -> Metrics:
         if not self.held_out:

@@ -18,7 +18,7 @@ sys.path += [str(ROOT), *map(str, Path(sys.argv[1]).glob("lib/python*/site-packa
 
 from trl_peer import build
 
-from align.trainers.parts.calibration import Calibration
+from align.rollouts.calibration import Calibration
 from tests import tiny
 
 # With nothing after the stop token: TRL trains on what a template puts there, and align does not.

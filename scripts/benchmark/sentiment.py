@@ -16,11 +16,11 @@ from typing import Any
 from children import peer, print_row
 
 import align
-from align.cli.allocator import keep_freed_memory
 from align.data.held_out import prompt_hash
 from align.options.chains import find_recipe
 from align.records import Example
-from align.run_files import read_log
+from align.stored.runs import read_log
+from align.system.allocator import keep_freed_memory
 
 BEST_OF = 4
 QUIET = {"judge": None, "eval_size": 1, "eval_every": 1000}  # every model is judged afterwards, in one way
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     if job == "methods":
         methods(task)
     else:
-        from align.hardware import Hardware
         from align.options.shared import Engine
+        from align.system.hardware import Hardware
 
         race(task, Path(peers), "bf16" if Hardware.of(Engine()).dtype.itemsize == 2 else "fp32")

@@ -21,9 +21,9 @@ import transformers
 import yaml
 from workloads import PREPARING, ROOT, USING, WIDE, recipe
 
-from align.hardware import Hardware
 from align.options.shared import Engine
-from align.products import product
+from align.system.hardware import Hardware
+from align.system.products import product
 
 sys.path.append(str(ROOT))
 

@@ -8,8 +8,8 @@ import torch
 import align
 from align import data
 from align.evaluation import judge_reward_model
-from align.evaluation.text import diversity, length_controlled, repetition
 from align.records import Example, Group, Preference, Reply
+from align.rollouts.text_metrics import diversity, length_controlled, repetition
 from tests import tiny
 
 

@@ -50,7 +50,7 @@ def test_chat_streams_remembers_and_starts_afresh(chat_model, monkeypatch):
 
     turns, screen = talk("one\n\ntwo\n/quit\nthree\n")
     assert [turn["content"] for turn in turns[::2]] == ["one", "two"]
-    assert screen.getvalue() == "".join(align.terminal.printable(turn["content"]) + "\n" for turn in turns[1::2])
+    assert screen.getvalue() == "".join(align.system.terminal.printable(turn["content"]) + "\n" for turn in turns[1::2])
     assert screen.flushes > 8
     given = {"model": chat_model, "temperature": 0, "max_new_tokens": 8, "precision": "fp32"}
     assert align.sample(data=[{"prompt": turns[:3]}], **given)[0]["response"] == turns[3]["content"]

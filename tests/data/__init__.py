@@ -8,9 +8,9 @@ INPUTS = Path(__file__).parent / "inputs"
 
 def read(source, need="anything", **given):
     options = Reading(data=source, **given)
-    ledger = data.Ledger(options.skip_bad_rows)
-    found = data.read(options.data, options, need, ledger)
-    ledger.check()
+    skipped = data.SkippedRows(options.skip_bad_rows)
+    found = data.read(options.data, options, need, skipped)
+    skipped.check()
     return found.examples
 
 

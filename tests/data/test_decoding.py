@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import align
 from align import data
-from align.data.decoding import Decoder
-from align.data.reasoning import final_answer
-from align.pretrained import Pretrained
+from align.data.rendering.decoding import Decoder
+from align.data.rendering.reasoning import final_answer
 from align.records import Example, Reply
+from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.data import assistant, user
 from tests.data.templates import NO_TOOLS, TEMPLATES, write_model

@@ -37,7 +37,7 @@ def test_sft_imitates_only_the_good_rows_and_the_preview_agrees(chat_model, name
     assert trained(trainer) == ["good<|im_end|>"] * 3
     assert trainer.facts["left_out"] == {"its reply is marked bad": 9}
     report = align.inspect_data(INPUTS / name, columns=columns, model=chat_model)
-    assert (report.usable, report.left_out) == (3, trainer.ledger.reasons())
+    assert (report.usable, report.left_out) == (3, trainer.skipped.reasons())
     assert exported(INPUTS / name, columns=columns) == ["good"] * 3
 
 
@@ -148,7 +148,7 @@ def test_a_row_with_no_turn_to_train_is_left_out(chat_model):
 
     rows = [talk(0, 0), talk(1, 0), talk(0, 1)]
     trainer = tiny.trainer("sft", chat_model, data=rows, eval_data="none")
-    assert trainer.ledger.reasons() == {"all of the assistant's turns have weight 0": [("data", 1)]}
+    assert trainer.skipped.reasons() == {"all of the assistant's turns have weight 0": [("data", 1)]}
     assert align.inspect_data(rows, all_turns=False).left_out == {"its reply has weight 0": [("data", 1), ("data", 2)]}
 
 

@@ -9,8 +9,8 @@ import align
 from align import UserError, data
 from align.options import PPOOptions, RewardOptions
 from align.options.shared import Rendering
-from align.pretrained import Pretrained
 from align.records import Example, Reply
+from align.stored.pretrained import Pretrained
 from align.trainers import PPOTrainer
 from tests import tiny
 from tests.data import assistant, read, system, user
@@ -157,13 +157,13 @@ def test_long_examples_lose_their_oldest_turns_and_keep_their_system_message(cha
 
 def test_a_cut_reply_gets_no_stop_token_and_a_pair_whose_difference_is_cut_is_counted(chat):
     rows = [{"prompt": "q", "chosen": start + "x" * 50 + "1", "rejected": "x" * 50 + "2"} for start in ("y", "")]
-    ledger = data.Ledger()
-    (kept,) = data.comparisons(read([*rows, {"prompt": "z" * 50, "chosen": "a", "rejected": "b"}]), chat, 40, ledger)
+    skipped = data.SkippedRows()
+    (kept,) = data.comparisons(read([*rows, {"prompt": "z" * 50, "chosen": "a", "rejected": "b"}]), chat, 40, skipped)
     assert all(
         not reply.ended and 1 not in reply.ids and len(kept.group.prompt) + len(reply.ids) == 40
         for reply in kept.group.replies
     )
-    assert ledger.reasons() == {
+    assert skipped.reasons() == {
         "what its replies differ in lies beyond --max-length 40": [("data", 2)],
         "its prompt and a reply do not fit in --max-length 40": [("data", 3)],
     }
@@ -184,13 +184,13 @@ def test_the_report_marks_trained_tokens(chat_model):
 
 def test_held_out_rows_share_no_prompt_with_training_rows_in_any_layout():
     def split(rows, **options):
-        training, held_out = data.split(RewardOptions(model="m", data=rows, **options), "preferences", ledger)
+        training, held_out = data.split(RewardOptions(model="m", data=rows, **options), "preferences", skipped)
         return [
             {align.records.last_said(example.prompt, "user").strip() for example in part}
             for part in (training, held_out)
         ]
 
-    ledger, rows = data.Ledger(), tiny.pairs(300)
+    skipped, rows = data.SkippedRows(), tiny.pairs(300)
     as_messages = [row | {"prompt": [system("s"), user(row["prompt"] + " ")]} for row in reversed(rows)]
     training, held_out = split(rows + as_messages)
     assert not training & held_out
@@ -198,7 +198,7 @@ def test_held_out_rows_share_no_prompt_with_training_rows_in_any_layout():
     assert split(as_messages, seed=5)[1] == held_out
     assert [len(part) for part in split(rows[:2])] == [1, 1]
     assert [len(part) for part in split(rows, eval_data=rows[:7])] == [293, 7]
-    assert ledger.counts() == {"its prompt is in --eval-data": 7}
+    assert skipped.counts() == {"its prompt is in --eval-data": 7}
 
 
 @given(sizes=st.lists(st.integers(1, 4), min_size=1, max_size=8), batch=st.integers(1, 5), seed=st.integers(0, 99))

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import align
 from align import UserError, data
-from align.data.imitation import DemonstrationRenderer
-from align.data.ledger import BadRow
+from align.data.rendering.imitation import DemonstrationRenderer
+from align.data.skipped import BadRow
 from align.options.shared import Rendering
-from align.pretrained import Pretrained
 from align.records import Example
+from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.data import assistant, system, user
 from tests.data.templates import NO_TOOLS, TEMPLATES, write_model
@@ -255,7 +255,7 @@ def test_a_run_goes_on_after_midnight_and_a_reward_model_keeps_its_day(tmp_path,
         def today(cls):
             return today + datetime.timedelta(days=1)
 
-    for module in ("align.data.templates", "align.trainers.parts.trainer"):
+    for module in ("align.data.rendering.templates", "align.trainers.base"):
         monkeypatch.setattr(f"{module}.date", Tomorrow)
     assert train(**options | {"steps": 2}, out="run")["options"]["template_date"] == today.isoformat()
     later = data.Renderer(Pretrained.find("run"), for_scorer=command == "reward")

@@ -6,8 +6,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from align.data.chat_template import ChatTemplate
-from align.data.tokenising import _KNOWN_SPLITS, MANY_TEXTS, Tokenising
+from align.data.rendering.chat_template import ChatTemplate
+from align.data.rendering.tokenising import _KNOWN_SPLITS, MANY_TEXTS, Tokenising
 from tests import tiny
 
 PIECES = [

@@ -5,9 +5,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from align import lm
-from align.lm import decoding, probe, rectangles, sampler
-from align.products import linear
+from align.lm.layouts import probe, rectangles
+from align.lm.sampling import cache as decoding
+from align.lm.sampling import sampler
 from align.records import Group, Reply
+from align.system.products import linear
 from tests import tiny
 
 GROUPS = [Group([5, 6, 7 + n] * (1 + 20 * n), (Reply([20] * (n + 1)), Reply([21] * 60))) for n in range(4)]

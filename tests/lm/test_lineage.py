@@ -10,10 +10,11 @@ import torch
 import transformers
 
 import align
-from align import lm, processes
-from align.lm.kernels import arranged, use_fast_layers
-from align.lm.low_rank import add_frozen_update, round_once
+from align import lm
+from align.lm.backends.kernels import arranged, use_fast_layers
+from align.lm.weights.low_rank import add_frozen_update, round_once
 from align.records import Group, Reply
+from align.system import processes
 from align.trainers import SFTTrainer
 from tests import tiny
 from tests.runs.test_stored import unpack

@@ -8,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.cohere import modeling_cohere
 
-from align import lm, products
-from align.lm import attention, logprobs, rectangles, shortcuts
+from align import lm
+from align.lm import logprobs
+from align.lm.backends import shortcuts
 from align.lm.budgets import micro_batches
+from align.lm.layouts import attention, rectangles
 from align.records import Group, Reply
+from align.system import products
 from tests import tiny
 
 GROUPS = [Group([5, 6, 7, 8, 9], (Reply([20, 21]), Reply([30]))), Group([5, 6, 10], (Reply([40, 41, 42]),))]

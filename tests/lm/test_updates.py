@@ -3,7 +3,7 @@ import torch
 
 from align import UserError, lm
 from align.lm.budgets import micro_batches
-from align.lm.packed import Packed
+from align.lm.layouts.packed import Packed
 from align.records import Group, Reply
 from tests import tiny
 

@@ -9,9 +9,9 @@ import torch
 
 import align
 from align import UserError
-from align.pretrained import Pretrained
 from align.records import Example, Response
 from align.rewards import PairwiseJudge, built_in
+from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.runs.test_loop import results
 

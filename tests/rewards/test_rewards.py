@@ -7,7 +7,7 @@ import transformers
 
 import align
 from align import UserError
-from align.functions import function_file
+from align.system.functions import function_file
 from tests import tiny
 
 ROWS = [{"prompt": "the film is", "response": " good"}, {"prompt": "a", "response": " very long and rather bad story"}]

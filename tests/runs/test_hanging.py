@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import align
-from align import watchdog
+from align.system import watchdog
 from tests import tiny
 from tests.runs.test_loop import results
 from tests.runs.test_survival import forked, pytestmark  # noqa: F401

@@ -49,8 +49,8 @@ def test_the_model_is_the_step_with_the_best_reward_net_of_kl_and_is_reported_on
     found = trainer.validate()
     assert found["score"] == pytest.approx(trainer.collector.score(found["reward"], False) - 0.5 * found["kl"])
     reported = {row["prompt"] for row in tiny.read_rows(Path("run/samples.jsonl")) if "held_out" in row}
-    assert trainer.picking
-    assert not reported & {prompt.example.prompt for prompt in trainer.picking + trainer.collector.prompts}
+    assert trainer.validation
+    assert not reported & {prompt.example.prompt for prompt in trainer.validation + trainer.collector.prompts}
 
 
 @pytest.mark.parametrize(
@@ -103,9 +103,9 @@ def test_a_changed_function_file_or_upstream_model_is_refused(tmp_path):
 
 
 def test_a_hub_model_that_has_moved_on_is_refused(base_model, monkeypatch):
-    monkeypatch.setattr("align.pretrained.Pretrained.revision", "first")
+    monkeypatch.setattr("align.stored.pretrained.Pretrained.revision", "first")
     align.train_ppo(**ppo(base_model, steps=1))
-    monkeypatch.setattr("align.pretrained.Pretrained.revision", "second")
+    monkeypatch.setattr("align.stored.pretrained.Pretrained.revision", "second")
     with pytest.raises(UserError, match="--model on the hub has changed"):
         align.train_ppo(**ppo(base_model, steps=2))
     assert json.loads(Path("run/summary.json").read_text())["status"] == "finished"

@@ -18,8 +18,8 @@ from align.cli import main
 from align.options import COMMANDS, as_recipe
 from align.options.agents import AGENTS
 from align.options.migration import migrate, model_dependent_options
-from align.pretrained import Pretrained
 from align.runs import RunFolder
+from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.runs.test_loop import results, snapshot
 from tests.runs.test_stored import ARCHIVE, metrics, unpack, weights
@@ -62,8 +62,8 @@ def change_the_defaults(monkeypatch):
     changes = {"seed": 7, "max_grad_norm": 1e-3, "beta": 2.0, "clip": 0.01, "gamma": 0.5, "minibatches": 3}
 
     def change():
-        monkeypatch.setattr("align.trainers.parts.trainer.AT_WEIGHTS", 100)
-        monkeypatch.setattr("align.trainers.parts.trainer.LORA_RATE", 3)
+        monkeypatch.setattr("align.trainers.base.AT_WEIGHTS", 100)
+        monkeypatch.setattr("align.trainers.base.LORA_RATE", 3)
         monkeypatch.setattr("align.data.prepare.MAX_LENGTH", 12)
         monkeypatch.setattr("align.data.prepare.LONGEST_PROMPT", 3)
         for kind in kinds:
@@ -195,7 +195,7 @@ def test_an_old_run_resumes_on_other_tokens_only_if_its_data_is_known_to_be_the_
     with pytest.raises(UserError, match="as tokens has changed"):  # it is of today's format now
         align.train_sft(out="interrupted/sft", steps=9)
 
-    monkeypatch.setattr("align.data.sources._through_datasets", lambda *_: tiny.pairs(30))
+    monkeypatch.setattr("align.data.files.sources._through_datasets", lambda *_: tiny.pairs(30))
     no_files = align.runs.fingerprints.content_digest("someone/pairs")
     edit_summary("interrupted/dpo", options={"data": "someone/pairs"}, inputs={"the content of --data": no_files})
     with pytest.raises(UserError, match="as tokens has changed"):

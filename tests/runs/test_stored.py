@@ -10,7 +10,7 @@ import torch
 
 import align
 from align.cli import main
-from align.data.decoding import Decoder
+from align.data.rendering.decoding import Decoder
 from tests import tiny
 
 ARCHIVE = Path(__file__).parents[1] / "stored" / "format-1.tar.xz"

@@ -10,7 +10,7 @@ import pytest
 
 import align
 from align.cli import main
-from align.run_files import manifest
+from align.stored import manifest
 from tests import tiny
 from tests.runs.test_stored import unpack
 

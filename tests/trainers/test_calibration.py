@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import align
 from align.checks.learning import finish
-from align.evaluation import draw_replies
-from align.trainers.parts.calibration import FIRST_REPLIES, MOST_REPLIES, Calibration, are_enough
-from align.trainers.parts.rollouts import Collector
+from align.rollouts.calibration import FIRST_REPLIES, MOST_REPLIES, Calibration, are_enough
+from align.rollouts.collector import Collector
+from align.rollouts.sampling import draw_replies
 from tests import tiny
 
 COMMANDS = ["ppo", "grpo", "rloo"]

@@ -6,10 +6,10 @@ import torch
 import align
 from align import UserError
 from align.cli import main
-from align.hardware import Hardware
 from align.options import PPOOptions
 from align.options.chains import chain, find_recipe
 from align.options.recipes import read_recipe
+from align.system.hardware import Hardware
 from align.trainers import memory
 from tests import tiny
 

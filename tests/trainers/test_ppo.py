@@ -8,8 +8,8 @@ import torch
 import align
 from align import UserError, lm
 from align.options import PPOOptions
+from align.rollouts.calibration import Calibration
 from align.trainers import PPOTrainer
-from align.trainers.parts.calibration import Calibration
 from tests import tiny
 from tests.tiny import letters, online
 
@@ -176,7 +176,7 @@ def test_a_preference_file_gives_its_prompts_and_holds_out_the_same_ones_as_rewa
     ppo = trainer(base_model, data=tiny.pairs() * 2)
     reward = align.trainers.RewardTrainer(align.options.RewardOptions(model=base_model, data=tiny.pairs()))
     assert [list(prompt.ids) for prompt in ppo.held_out] == [list(c.group.prompt) for c in reward.held_out]
-    assert len(ppo.picking) + len(ppo.held_out) + len(ppo.collector.prompts) == 60
+    assert len(ppo.validation) + len(ppo.held_out) + len(ppo.collector.prompts) == 60
 
 
 def test_a_users_functions_get_whole_replies_and_their_groups(base_model):

@@ -17,11 +17,11 @@ from align import rl
 from align.agents.parts.environments import Environments, Transitions
 from align.agents.parts.spaces import is_atari
 from align.errors import UserError
-from align.files import share_weights_like, to_json
-from align.hardware import pick_device, threads
 from align.options import AgentOptions, as_recipe
 from align.records import Metrics
-from align.seeds import generator, seeded_torch
+from align.system.files import share_weights_like, to_json
+from align.system.hardware import pick_device, threads
+from align.system.seeds import generator, seeded_torch
 
 FORMAT = 1
 ONE_THREAD = 2**23  # multiplications in a layer, for a batch: with no more, a second thread costs more than it saves

@@ -1,7 +1,7 @@
 """The optimiser of small networks."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,20 +10,7 @@ from torch import Tensor, nn
 
 from align.errors import UserError
 from align.options.agents import Neural
-
-ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "weight_decay": 0,
-    "amsgrad": False,
-    "maximize": False,
-}
-
-
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """In one call, where `parameters_to_vector` makes one for each."""
-    return torch._utils._flatten_dense_tensors(tensors)
+from align.system.torch_private import adam_step, flatten
 
 
 class Descent:
@@ -51,9 +38,7 @@ class Descent:
         if options.max_grad_norm is not None and norm > options.max_grad_norm:
             gradient = gradient * (options.max_grad_norm / norm)
         weights, mean, square, steps = self._state.values()
-        torch._fused_adam_(
-            [weights], [gradient], [mean], [square], [], [steps.add_(1)], lr=options.learning_rate * share, **ADAM
-        )
+        adam_step(weights, gradient, mean, square, steps.add_(1), options.learning_rate * share)
         return value
 
     def state_dict(self) -> dict[str, Any]:

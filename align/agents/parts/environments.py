@@ -14,7 +14,7 @@ import torch
 from align.agents.parts.spaces import Spaces, is_atari, make_env
 from align.errors import UserError
 from align.options import AgentOptions
-from align.seeds import generator
+from align.system.seeds import generator
 
 
 @dataclass(frozen=True)

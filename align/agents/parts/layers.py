@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from align.products import linear, product, rectified
+from align.system.products import linear, product, rectified
+from align.system.torch_private import relu_backward, tanh_backward
 
 NARROW = 16  # inputs: with fewer, a weight's gradient is found faster as its transpose
 
@@ -27,8 +28,8 @@ class Activation(NamedTuple):
 
 
 ACTIVATIONS: dict[type[nn.Module], Activation] = {
-    nn.ReLU: Activation(rectified, lambda gradient, y: torch.ops.aten.threshold_backward.default(gradient, y, 0)),
-    nn.Tanh: Activation(_squashed, torch.ops.aten.tanh_backward.default),
+    nn.ReLU: Activation(rectified, relu_backward),
+    nn.Tanh: Activation(_squashed, tanh_backward),
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from align import rl
 from align.agents.parts.layers import Layers
+from align.system.torch_private import lerp_each
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -73,4 +74,4 @@ def follow(target: nn.Module, network: nn.Module, tau: float = 1.0) -> None:
     if "followed" not in vars(target):  # finding a network's weights takes longer than moving them
         vars(target)["followed"] = list(target.parameters()), list(network.parameters())
     behind, ahead = vars(target)["followed"]
-    torch._foreach_lerp_(behind, ahead, tau)
+    lerp_each(behind, ahead, tau)

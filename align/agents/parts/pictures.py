@@ -13,7 +13,7 @@ from align.agents.parts.spaces import STACK, explain, make_env
 from align.envs import GridWorld
 from align.envs.drawing import draw_grid
 from align.errors import UserError
-from align.files import replacing
+from align.system.files import replacing
 
 MAX_FRAMES = 1000
 

@@ -1,0 +1,1 @@
+"""From files and datasets to rows: JSON, tables, workbooks and the hub."""

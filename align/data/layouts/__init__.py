@@ -1,0 +1,1 @@
+"""From rows to examples: recognising what a table's columns mean."""

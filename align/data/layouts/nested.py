@@ -1,0 +1,99 @@
+"""Finding the --columns that read a table whose fields lie inside its columns."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from align.data.layouts.columns import column_names
+from align.data.layouts.conversations import is_turn
+from align.data.layouts.layout import Layout, Need, Row
+from align.data.layouts.mapping import column_mapping, parts, value_at
+from align.data.layouts.recognition import recognise
+from align.data.layouts.rows import to_example
+from align.data.layouts.verdicts import AmbiguousWinner, names_a_side
+from align.data.skipped import BadRow
+from align.errors import UserError
+from align.options.shared import Reading
+
+MAX_PATHS = 1000  # that are looked at
+
+Paths = dict[str, list[str]]  # by a field's own name, the dotted paths to it
+
+
+def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: Need) -> str | None:
+    """A message that ends in the command that reads the table, if there is one. It has been tried on these rows."""
+    with suppress(UserError):
+        found = _columns_with_paths(file, rows, options, need)
+        if found != options.columns and _reads(file, rows, options.model_copy(update={"columns": found}), need):
+            option = "--columns " + shlex.quote(",".join(f"{name}={path}" for name, path in found.items()))
+            command = f"align data {shlex.quote(file)} {option}" if Path(file).is_file() else option
+            return f"{file}: its fields lie inside its columns. Name them by their paths, in any command:\n  {command}"
+    return None
+
+
+def _columns_with_paths(file: str, rows: list[Row], options: Reading, need: Need) -> dict[str, Any]:
+    """Recognise the table as if its inner fields were columns, and give the paths of those that the layout uses."""
+    paths = _inner_fields(rows)
+    values = {name: [value_at(row, each[0].split(".")) for row in rows] for name, each in paths.items()}
+    flat = [row | {name: column[place] for name, column in values.items()} for place, row in enumerate(rows)]
+    try:
+        layout = _layout(file, flat, options, need)
+    except UserError:  # a winner can also be known by its values
+        winner = next((name for name, column in values.items() if _names_winners(column)), None)
+        if winner is None:
+            raise
+        layout = _layout(file, flat, options.model_copy(update={"columns": options.columns | {"winner": winner}}), need)
+    used = layout.columns() | {"system": layout.fields["system"]}
+    inner = {
+        role: "+".join(path for name in names.split("+") for path in paths.get(name, [name]))
+        if role == "winner"
+        else paths[names][0]
+        for role, names in used.items()
+        if paths.keys() & set(names.split("+"))
+    }
+    return inner | options.columns
+
+
+def _inner_fields(rows: list[Row]) -> Paths:
+    """Of fields with one name, the first is taken, with its like in the other items of the same lists."""
+    found = dict.fromkeys(path for row in rows for name, value in row.items() for path in _leaves(value, (name,)))
+    columns, fields, shapes = column_names(rows), Paths(), dict[str, list[str]]()
+    for path in list(found)[:MAX_PATHS]:
+        shape = [step for step in path if not step.isdecimal()]
+        name = path[-1]
+        if name not in columns and shapes.setdefault(name, shape) == shape:
+            fields.setdefault(name, []).append(".".join(path))
+    return fields
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Messages and lists of plain values are fields as they stand."""
+    inside = parts(value)
+    is_list = "0" in inside
+    is_whole = is_turn(inside) or (is_list and all(is_turn(item) or not parts(item) for item in inside.values()))
+    if is_whole or not inside:
+        yield path
+    else:
+        for step, item in inside.items():
+            yield from _leaves(item, (*path, step))
+
+
+def _names_winners(column: list[Any]) -> bool:
+    votes = [value for value in column if value is not None]
+    return bool(votes) and all(map(names_a_side, votes))
+
+
+def _layout(file: str, rows: list[Row], options: Reading, need: Need) -> Layout:
+    return recognise(file, rows, column_mapping(file, rows, options), options.winner_values, need)
+
+
+def _reads(file: str, rows: list[Row], options: Reading, need: Need) -> bool:
+    """Whether any of the rows is sound when it is read in this way."""
+    layout, mapping = _layout(file, rows, options, need), column_mapping(file, rows, options)
+    for row in rows:
+        with suppress(BadRow, AmbiguousWinner):
+            to_example(layout, mapping.extended(row), need, file, 1)
+            return True
+    return False

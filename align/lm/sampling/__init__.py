@@ -1,0 +1,1 @@
+"""Sampling replies, and the key-value cache."""

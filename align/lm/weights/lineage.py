@@ -1,0 +1,101 @@
+"""Where a LoRA run's weights came from, so that they can be loaded without rounding its update away.
+
+An adapter moves most weights by less than bf16 can tell apart. Its merged model is right only in fp32, and in bf16 it
+must run as it was trained: as its base, with the adapter beside it.
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from align.errors import UserError
+from align.options.stored import find_summary, whereabouts
+from align.stored.manifest import CARD
+from align.stored.pretrained import Pretrained, loading
+from align.system.hardware import Hardware
+
+RECORD = "align.json"  # in adapter/
+MARK = "align_needs_fp32"  # in the config of a model that has an adapter merged in
+
+# What saving a model changes in its config.
+_REWRITTEN = re.compile(
+    rf"{MARK}|architectures|dtype|vocab_size|\w+_token_id|id2label|label2id|problem_type|transformers_version|_\w+"
+)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The weights to load, and the folders of the adapters to run on them, oldest first."""
+
+    base: Pretrained
+    adapters: tuple[Path, ...]
+    hardware: Hardware
+
+
+def lineage(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> Lineage:
+    """How to load a model. One with an adapter merged in is taken apart if it can be, and otherwise runs in fp32."""
+    if hardware.dtype == torch.float32 or not has_merged_adapter(pretrained):
+        return Lineage(pretrained, (), hardware)
+    if not trained_whole and (base := _find_base(pretrained)) is not None:
+        earlier = lineage(base, hardware, trained_whole)
+        if earlier.hardware == hardware:
+            return replace(earlier, adapters=(*earlier.adapters, adapter_folder(pretrained)))
+    return Lineage(pretrained, (), replace(hardware, dtype=torch.float32))
+
+
+def has_merged_adapter(pretrained: Pretrained) -> bool:
+    """A model of format 1 has no mark, and is known by the adapter beside it or by its card."""
+    if getattr(pretrained.config, MARK, False):
+        return bool(pretrained.config.dtype == torch.float32)  # unless someone has rounded it since
+    card = Path(pretrained.source, CARD)
+    return bool(_record(pretrained)) or (card.is_file() and b"\n| lora_rank | `" in card.read_bytes())
+
+
+def adapter_folder(pretrained: Pretrained) -> Path:
+    return Path(pretrained.source).resolve().parent / "adapter"
+
+
+def record_base(folder: Path, base: Pretrained, merged: Path) -> None:
+    """Write down which weights the adapter in this folder was trained on, and which it makes of them."""
+    known = {"base": base.identity, "merged": Pretrained.find(str(merged), base.trusted).identity}
+    (folder / RECORD).write_text(json.dumps(known, indent=2) + "\n", encoding="utf-8")
+
+
+def is_adapter_on(pretrained: Pretrained, base: Pretrained) -> bool:
+    """Whether it is the model of a run that trained an adapter on those very weights."""
+    record = _record(pretrained)
+    return bool(record) and record == {"base": base.identity, "merged": pretrained.identity}
+
+
+def _record(pretrained: Pretrained) -> dict[str, str]:
+    file = adapter_folder(pretrained) / RECORD
+    if not (Path(pretrained.source).resolve().name == "model" and file.is_file()):
+        return {}
+    with loading(str(file)):
+        return dict(json.loads(file.read_bytes()))
+
+
+def _find_base(pretrained: Pretrained) -> Pretrained | None:
+    """The model that its adapter was trained on, if that is still to be found, and unchanged."""
+    run, record = adapter_folder(pretrained).parent, _record(pretrained)
+    summary = find_summary(run)
+    if not record or summary is None or not (run / "adapter" / "adapter_config.json").is_file():
+        return None
+    on_the_hub = bool(summary["inputs"].get("--model on the hub"))
+    for name in whereabouts(summary["options"]["model"], summary, run):
+        if on_the_hub or Path(name).exists():
+            with suppress(UserError):
+                base = Pretrained.find(name, pretrained.trusted)
+                if is_adapter_on(pretrained, base) and _architecture(base) == _architecture(pretrained):
+                    return base
+    return None
+
+
+def _architecture(pretrained: Pretrained) -> dict[str, Any]:
+    settings = pretrained.config.get_text_config().to_dict()
+    return {name: value for name, value in settings.items() if not _REWRITTEN.fullmatch(name)}

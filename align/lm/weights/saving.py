@@ -1,0 +1,114 @@
+"""Writing trained weights as a folder that stock Transformers loads."""
+
+import copy
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from align.errors import UserError
+from align.lm.model import Trunk
+from align.lm.optimiser import Optimiser
+from align.lm.weights.adapters import merge, merge_update, save_adapter
+from align.lm.weights.lineage import MARK, has_merged_adapter, record_base
+from align.lm.weights.loading import ONE_OUTPUT, load_stock
+from align.lm.weights.low_rank import frozen_updates
+from align.lm.weights.sharding import local, whole
+from align.options.shared import listed
+from align.stored.pretrained import quietly
+from align.system import processes
+from align.system.allocator import release_freed_memory
+from align.system.files import share_weights_like
+from align.system.terminal import say
+
+
+def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None, stop_ids: Collection[int] = ()) -> None:
+    """Save the fp32 masters. An adapter is merged in, and also saved by itself in `adapter/`.
+
+    A `pad_token_id` beyond the model's vocabulary gets an embedding of zeros. The saved model stops generating at any
+    of `stop_ids`. Every process must call this.
+    """
+    model, masters = optimiser.model, optimiser.weights()
+    stock: Any = model.backbone if model.adapter is None else _starting_model(model.trunk)
+    if not processes.is_main():
+        return
+    if model.adapter is None:
+        master_of = {model.get_parameter(name): master for name, master in masters.items()}
+        weights = {name: master_of.get(tensor, tensor) for name, tensor in stock.state_dict(keep_vars=True).items()}
+    else:
+        merge(masters, stock)
+        weights = stock.state_dict()
+    config = copy.deepcopy(stock.config)
+    if pad_token_id is not None:
+        embedding, text = stock.get_input_embeddings().weight, config.get_text_config()
+        if (extra := pad_token_id + 1 - len(embedding)) > 0:
+            name = next(name for name, weight in stock.named_parameters() if weight is embedding)
+            weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, extra))
+            text.vocab_size = pad_token_id + 1
+        config.pad_token_id = text.pad_token_id = pad_token_id
+    if stock.can_generate():
+        named = listed(stock.generation_config.eos_token_id)
+        if missing := sorted(set(stop_ids) - set(named)):
+            stock.generation_config.eos_token_id = [*named, *missing]
+    with quietly():
+        stock.save_pretrained(folder, state_dict=weights)
+    config.architectures, config.dtype = [type(stock).__name__], torch.float32
+    if model.adapter is not None or has_merged_adapter(model.trunk.pretrained):
+        setattr(config, MARK, True)
+    config.save_pretrained(folder)
+    share_weights_like(folder / "config.json")
+    if model.adapter is not None:
+        save_adapter(model, masters, folder / "adapter")
+        record_base(folder / "adapter", model.trunk.pretrained, folder)
+
+
+def _starting_model(trunk: Trunk) -> Any:
+    """An fp32 copy of the model that the adapters were trained on. Only the main process gets it."""
+    pretrained = trunk.pretrained
+    scorer = type(trunk.stock).__name__.endswith("ForSequenceClassification")
+    kind = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
+    release_freed_memory()
+    if processes.on_main(pretrained.has_changed)():
+        say(f"{pretrained.name} has changed during the run, so model/ is made from the weights in memory.")
+        frozen = _frozen_weights(trunk)
+        return _rebuilt(kind, trunk, frozen) if processes.is_main() else None
+    if not processes.is_main():
+        return None
+    stock, _ = load_stock(kind, pretrained, torch.float32, **(ONE_OUTPUT if scorer else {}))
+    if pretrained.has_changed():
+        raise UserError(f"{pretrained.name} changed while it was being read. Put it back, and resume the run.")
+    return stock
+
+
+def _frozen_weights(trunk: Trunk) -> dict[str, Tensor]:
+    """Copies of the trunk's weights without its adapters, by their stock names. Every process must call this."""
+    copies: dict[Tensor, Tensor] = {}  # tied weights share one
+    weights = {}
+    for name, weight in trunk.stock.state_dict(keep_vars=True).items():
+        if ".lora_" in name:
+            continue
+        if weight not in copies:
+            dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+            copies[weight] = whole(local(weight.detach()), weight).to("cpu", dtype, copy=True)
+        weights[name.replace(".base_layer.", ".")] = copies[weight]
+    return weights
+
+
+@torch.no_grad()
+def _rebuilt(kind: Any, trunk: Trunk, weights: Mapping[str, Tensor]) -> Any:
+    """A stock model with these weights, and with the trunk's earlier adapters merged in."""
+    config = copy.deepcopy(trunk.stock.config)
+    with torch.device("meta"), quietly():
+        stock = kind.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trunk.pretrained.trusted
+        )
+    stock.load_state_dict(weights, assign=True)
+    if stock.can_generate():
+        stock.generation_config = trunk.stock.generation_config
+    for name, layer in trunk.stock.named_modules():
+        for down, up in frozen_updates(layer):
+            merge_update(stock.get_submodule(name.removesuffix(".base_layer")), down, up)
+    return stock

@@ -1,0 +1,92 @@
+"""Dividing weights among processes with torch's FSDP2.
+
+The fp32 shards of a trained trunk are its masters. Adapters and scalar heads are small, so every process keeps them
+whole, and their gradients are added up as a replica's are.
+"""
+
+import atexit
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from align.lm.model import Model, Trunk
+from align.system import processes
+from align.system.torch_private import forget_process_groups
+
+
+def place(models: Sequence[Model]) -> None:
+    """Shard the trunks that were loaded for it. Call this once every role exists, and before any pass or optimiser."""
+    heads = {weight for model in models if model.head is not None for weight in model.head.parameters()}
+    for trunk in dict.fromkeys(model.trunk for model in models if model.trunk.hardware.shard):
+        _shard(trunk, heads)
+    for model in models:
+        if model.head is not None:
+            model.head.to(model.device)
+
+
+def _shard(trunk: Trunk, heads: set[Any]) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    trunk.device, trunk.dtype, trunk.sharded = trunk.hardware.device, trunk.hardware.dtype, True
+    whole = {weight for name, weight in trunk.named_parameters() if ".lora_" in name or weight in heads}
+    for weight in whole:
+        weight.data = weight.data.to(trunk.device)
+    mesh = init_device_mesh(trunk.device.type, (processes.count(),))
+    atexit.register(forget_process_groups, mesh)
+    precision = MixedPrecisionPolicy(trunk.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in _units(trunk):
+        unit = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=whole)
+        unit.set_gradient_divide_factor(1.0)  # the loss is already divided by the count over all processes
+        unit.set_force_sum_reduction_for_comms(True)
+    with torch.no_grad():
+        trunk(lambda: None, trunk.active)  # its first pass settles which unit is the root, and where the shards lie
+
+
+def _units(trunk: Trunk) -> list[Any]:
+    return [*trunk.layers(), trunk]
+
+
+@contextmanager
+def gathered(trunk: Trunk) -> Iterator[None]:
+    """Whole weights, for work in which processes do not keep in step."""
+    units = _units(trunk) if trunk.sharded else []
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.reshard()
+            unit.set_reshard_after_forward(True, recurse=False)
+
+
+def is_sharded(weight: Tensor) -> bool:
+    return hasattr(weight, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(part: Tensor, like: Any) -> Tensor:
+    """From this process's part of something that is divided as the weight `like` is. Only the main process gets it."""
+    if not is_sharded(like):
+        return part
+    divided = type(like.data).from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    full = divided.full_tensor()
+    return full.cpu() if processes.is_main() else torch.empty(0)
+
+
+def part_of(full: Tensor, like: Any) -> Tensor:
+    if not is_sharded(like):
+        return full
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()

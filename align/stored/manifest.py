@@ -1,0 +1,112 @@
+"""Which files in `model/` and `adapter/` are align's. Only those are ever deleted or overwritten.
+
+A manifest in the folder lists them. A file that it does not list, or that has been edited since, is the user's.
+"""
+
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from align.system.files import file_digest, flush, remove_empty_folders, replacing, to_json
+from align.system.terminal import say
+
+MANIFEST, CARD = ".align-files.json", "README.md"
+ENTRY_POINTS = ("config.json", "adapter_config.json", "agent.json")  # nothing loads a folder that has none of these
+
+# Where there is no manifest, as in format 1, these are the names that align writes.
+_USUAL_NAMES = re.compile(
+    r"(config|(generation|adapter|tokenizer)_config|tokenizer|special_tokens_map|added_tokens|vocab|align|agent)\.json"
+    r"|(model(-\d{5}-of-\d{5})?|adapter_model|agent)\.safetensors|model\.safetensors\.index\.json"
+    r"|chat_template\.jinja|merges\.txt|vocab\.txt|(tokenizer|spiece|spm)\.model"
+)
+
+
+def listed_files(folder: Path) -> dict[str, str] | None:
+    """The mark of each file that align wrote, by its path in the folder. None where there is no manifest."""
+    try:
+        marks = dict(json.loads((folder / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    present = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+    return {name: mark for name, mark in marks.items() if name in present}
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The files that align wrote, and that are still as it left them."""
+    if (marks := listed_files(folder)) is None:
+        return [file for file in folder.glob("*") if _USUAL_NAMES.fullmatch(file.name) and file.is_file()]
+    return [folder / name for name, mark in marks.items() if _mark(folder / name) == mark]
+
+
+def is_users(file: Path) -> bool:
+    """Whether a file at the top of such a folder exists, and is not align's to replace."""
+    return file.exists() and (listed_files(file.parent) or {}).get(file.name) != _mark(file)
+
+
+def add_to_manifest(file: Path) -> None:
+    """Count a file at the top of such a folder as align's."""
+    marks = listed_files(file.parent) or _marks(own_files(file.parent), file.parent)
+    _write_manifest(file.parent, marks | {file.name: _mark(file)})
+
+
+def is_complete(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ENTRY_POINTS)
+
+
+def remove_own_files(folder: Path) -> None:
+    """The entry point goes first, so that what a kill leaves is not taken for a model."""
+    if not folder.is_dir():
+        return
+    for file in sorted(own_files(folder), key=lambda file: file.name not in ENTRY_POINTS):
+        file.unlink()
+    for name in ENTRY_POINTS:
+        _set_aside(folder / name)
+    if any(entry.name != MANIFEST for entry in folder.iterdir()):
+        _write_manifest(folder, {})
+    else:
+        (folder / MANIFEST).unlink(missing_ok=True)
+        remove_empty_folders(folder)
+
+
+def install(draft: Path, folder: Path) -> None:
+    """Replace align's files in the folder with the draft's. The user's files never leave the folder.
+
+    The entry point comes last, so that a kill leaves no mixture of old and new weights that would load.
+    """
+    files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file.name in ENTRY_POINTS)
+    for file in files:
+        flush(file)
+    marks = _marks(files, draft)
+    remove_own_files(folder)
+    folder.mkdir(exist_ok=True)
+    for name in marks:
+        _set_aside(folder / name)
+    _write_manifest(folder, marks)
+    for name in marks:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft / name, folder / name)
+
+
+def _set_aside(file: Path) -> None:
+    """Give another name to a file of the user's that has one which align needs."""
+    if file.exists():
+        names = (file.with_name(f"{file.name}.yours{number or ''}") for number in itertools.count())
+        free = next(name for name in names if not name.exists())
+        file.rename(free)
+        say(f"{file} was not as align wrote it, and is kept as {free.name}.")
+
+
+def _marks(files: Iterable[Path], folder: Path) -> dict[str, str]:
+    return {file.relative_to(folder).as_posix(): _mark(file) for file in files}
+
+
+def _mark(file: Path) -> str:
+    return file_digest(file).hex()
+
+
+def _write_manifest(folder: Path, marks: dict[str, str]) -> None:
+    with replacing(folder / MANIFEST) as draft:
+        draft.write_text(to_json(marks, indent=2), encoding="utf-8")

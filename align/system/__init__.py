@@ -1,0 +1,1 @@
+"""What touches the machine: hardware, processes, seeds, files, the terminal and users' own code."""

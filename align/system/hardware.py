@@ -1,0 +1,101 @@
+"""Where models run, in what precision, and how many tokens at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import psutil
+import torch
+
+from align.errors import UserError
+from align.system import processes
+from align.system.torch_private import cpu_has_fast_bf16
+
+
+class Request(Protocol):
+    """The options that say where and how to run."""
+
+    @property
+    def device(self) -> str: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def micro_tokens(self) -> int | None: ...
+    @property
+    def cuda_graphs(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+    micro_tokens: int
+    shard: bool = False  # weights are divided among the processes
+    cuda_graphs: bool = False
+    auto_precision: bool = False  # a model that bf16 would spoil takes fp32
+
+    @classmethod
+    def of(cls, options: Request) -> "Hardware":
+        device = pick_device(options.device)
+        if processes.count() > 1:
+            if device.index is not None:
+                raise UserError(f"--device {device} would put every process on one GPU. Use --device cuda.")
+            device = processes.join().device if device.type == "cuda" else device
+        bf16 = _fast_bf16(device) if options.precision == "auto" else options.precision == "bf16"
+        tokens = options.micro_tokens or (1024 if device.type == "cpu" else 4096)
+        dtype, auto = torch.bfloat16 if bf16 else torch.float32, options.precision == "auto"
+        return cls(device, dtype, tokens, cuda_graphs=options.cuda_graphs, auto_precision=auto)
+
+    def memory(self) -> int:
+        """The bytes that a run may use: what is free on a GPU, or this process's share of a machine's."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return psutil.virtual_memory().total // processes.on_this_machine()
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """The caller's number is put back."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """A GPU would add up in the order that its threads finish, and a resumed run would drift from an unbroken one."""
+    if device.type != "cuda":
+        yield
+        return
+    settings: Any = torch.utils.deterministic
+    mode, filling = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error")
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = filling
+
+
+def pick_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count()
+    known = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
+    name = ("cuda" if gpus else "cpu") if name.lower() == "auto" else name.lower()
+    if name not in known:
+        raise UserError(f"--device {name} is not here. This machine has: {', '.join(known)}.")
+    return torch.device(name)
+
+
+def _fast_bf16(device: torch.device) -> bool:
+    """Without instructions for it, bf16 is emulated at a tenth of fp32's speed or less."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cpu_has_fast_bf16()

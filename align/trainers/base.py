@@ -1,0 +1,87 @@
+"""What every language-model trainer shares: the optimiser of the model that it is for, and the schedule."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from align import data, lm, rl
+from align.data.prepare import length_limit
+from align.options.training import Offline, Online
+from align.records import Metrics
+from align.stored.pretrained import Pretrained
+from align.system.seeds import seeded_torch
+from align.trainers.memory import plan
+
+WARM_UP = 0.05
+AT_WEIGHTS = 140e6  # the size above which the default rate falls in proportion
+LORA_RATE = 10  # times the default
+
+
+class Trainer:
+    optimiser: lm.Optimiser
+    renderer: data.Renderer
+    floor = float("-inf")
+    default_rate = 5e-5
+
+    def __init__(self, options: Offline | Online) -> None:
+        if options.template_date is None:
+            options = options.model_copy(update={"template_date": date.today().isoformat()})
+        self.options, self.pretrained = options, Pretrained.find(options.model, options.trust_remote_code)
+        self.hardware, self.skipped = plan(options), data.SkippedRows(options.skip_bad_rows)
+        self.done = 0
+
+    def set_steps(self, steps: int, fewest_between_evaluations: int) -> None:
+        self.steps, self.schedule = steps, rl.Schedule(steps, WARM_UP)
+        self.eval_every = self.options.eval_every or max(steps // 10, fewest_between_evaluations)
+
+    def load(self, loader: Callable[..., lm.Model]) -> lm.Model:
+        """The model to train. Any new weights follow from the seed."""
+        with seeded_torch(self.options.seed, self.hardware.device):
+            return loader(self.pretrained, self.hardware, trainable=True, rank=self.options.lora_rank)
+
+    def make_optimiser(self, model: lm.Model) -> lm.Optimiser:
+        if self.options.gradient_checkpointing:
+            model.trunk.recompute_activations()
+        return lm.Optimiser(model, model.trunk.hardware.dtype, self.options.max_grad_norm)
+
+    @property
+    def peak_rate(self) -> float:
+        default = self.default_rate * min(1.0, AT_WEIGHTS / self.optimiser.model.trunk.size)
+        return self.options.learning_rate or default * (LORA_RATE if self.options.lora_rank else 1)
+
+    @property
+    def rate(self) -> float:
+        return self.peak_rate * self.schedule.share(self.done)
+
+    @property
+    def resolved(self) -> Metrics:
+        new_tokens = getattr(self.options, "max_new_tokens", None)
+        return {
+            "learning_rate": self.peak_rate,
+            "steps": self.schedule.steps,
+            "eval_every": self.eval_every,
+            "max_length": length_limit(self.options.max_length, self.renderer.context, new_tokens),
+            "template_date": self.options.template_date,
+        }
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.optimiser.weights()
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        self.optimiser.load_weights(weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"done": self.done, "schedule": asdict(self.schedule), "model": self.optimiser.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["done"]
+        self.schedule = rl.Schedule(**state["schedule"]).extended(self.done, self.steps)
+        self.optimiser.load_state_dict(state["model"])
+
+    def export(self, folder: Path) -> None:
+        pad_token_id = self.renderer.save(Path(folder))
+        lm.save(self.optimiser, Path(folder), pad_token_id, self.renderer.stop_ids)
