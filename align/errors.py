@@ -25,7 +25,7 @@ class OverBudget(UserError):
         self.tokens = tokens
 
 
-def refuse_later(name: object, found: int, known: int) -> None:
+def refuse_newer_format(name: object, found: int, known: int) -> None:
     """Of a stored format's number."""
     if found > known:
         raise UserError(f"{name} was written by a later align. Upgrade to read it.")

@@ -78,7 +78,7 @@ def fault(renderer: DemonstrationRenderer, row: Row, show: bool) -> str | None:
     """Raises `UserError` if the row is refused."""
     skipped = data.SkippedRows()
     kept = demonstrations(data.read([row], Reading(data=None), "anything", skipped).examples, renderer, 32768, skipped)
-    data.require(kept, "the row", skipped)
+    data.require_rows(kept, "the row", skipped)
     example, prompt, (reply,) = kept[0].example, kept[0].group.prompt, kept[0].group.replies
     marked = zip([*prompt, *reply.ids], [*[0] * len(prompt), *(reply.trained or ())], strict=True)
     runs = [(trained, [token for token, _ in run]) for trained, run in groupby(marked, key=lambda pair: pair[1])]

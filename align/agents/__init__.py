@@ -19,7 +19,7 @@ from align.agents.reinforce import Reinforce
 from align.agents.sac import SAC
 from align.agents.td3 import TD3
 from align.agents.trpo import TRPO
-from align.errors import UserError, first_line, refuse_later
+from align.errors import UserError, first_line, refuse_newer_format
 from align.options import AgentOptions, resolve
 from align.options.stored import stage_of_chain
 
@@ -52,7 +52,7 @@ def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
         raise UserError(f"{run} is not the folder of a finished align agent run.")
     try:
         saved = json.loads((folder / "agent.json").read_bytes())
-        refuse_later(run, saved["format"], FORMAT)
+        refuse_newer_format(run, saved["format"], FORMAT)
         options = {
             name: value for name, value in saved["options"].items() if name not in ("command", "loss", "advantage")
         }

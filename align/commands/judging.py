@@ -6,7 +6,7 @@ from pathlib import Path
 
 from align import data, lm
 from align.data.files.sources import HELD_OUT
-from align.data.layouts.layout import Need
+from align.data.layouts.layout import RequiredContent
 from align.data.prepare import length_limit
 from align.errors import UserError
 from align.evaluation import PolicyComparison, judge_reward_model
@@ -59,7 +59,7 @@ def _with_inputs_found(run: Path) -> Metrics:
 
 
 def _examples(
-    options: EvalOptions, summary: Metrics, need: Need, skipped: data.SkippedRows
+    options: EvalOptions, summary: Metrics, need: RequiredContent, skipped: data.SkippedRows
 ) -> tuple[list[Example], bool]:
     """The examples, and whether they are a run's held-out ones, of which some picked its best step."""
     run = summary.get("options", {})
@@ -76,7 +76,7 @@ def _examples(
     sources = [settings.get(name) for name in ("data", "eval_data")]
     if "eval_data" not in settings or any(is_none(each) or each == "<rows in Python>" for each in sources):
         raise UserError(f"{options.model} does not say where held-out data is. Name some with --data.")
-    return data.split(LanguageTraining(out=Path(), **settings), need, skipped)[1], True
+    return data.read_splits(LanguageTraining(out=Path(), **settings), need, skipped)[1], True
 
 
 def _reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
@@ -86,8 +86,8 @@ def _reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics
     )
     examples, held_out = _examples(options, summary, "preferences", skipped)
     comparisons = data.comparisons(examples, reward.renderer, options.max_length, skipped)
-    data.require(comparisons, options.data or options.model, skipped)
-    comparisons = (data.divide(comparisons)[1] if held_out else comparisons)[: options.eval_size or EXAMPLES]
+    data.require_rows(comparisons, options.data or options.model, skipped)
+    comparisons = (data.split_held_out(comparisons)[1] if held_out else comparisons)[: options.eval_size or EXAMPLES]
     return judge_reward_model(reward.of_groups, comparisons)
 
 
@@ -104,9 +104,9 @@ def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> M
     if not renderer.same_tokens(data.Renderer(reference)):
         raise UserError(f"{start} has another tokenizer than {options.model}, so the two cannot be compared by token.")
     examples, held_out = _examples(options, summary, "prompts", skipped)
-    prompts = data.prompts(data.distinct(examples, skipped), renderer, options, skipped, training=True)
-    data.require(prompts, options.data or options.model, skipped)
-    prompts = data.divide(prompts)[1] if held_out else prompts
+    prompts = data.prompts(data.distinct_prompts(examples, skipped), renderer, options, skipped, training=True)
+    data.require_rows(prompts, options.data or options.model, skipped)
+    prompts = data.split_held_out(prompts)[1] if held_out else prompts
     judges = load_any_judges(options, hardware, [prompt.example for prompt in prompts])
     policy, before = lm.load_policy(pretrained, hardware), lm.load_policy(reference, hardware)
     policy.temperature = before.temperature = options.temperature

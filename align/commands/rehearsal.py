@@ -6,7 +6,7 @@ from typing import Any
 
 from align import data
 from align.data.files.sources import HELD_OUT
-from align.data.layouts.layout import Need
+from align.data.layouts.layout import RequiredContent
 from align.errors import UserError
 from align.objectives import Objective, PairObjective
 from align.options import AgentOptions, EvalOptions, as_recipe
@@ -25,7 +25,12 @@ from align.system.hardware import Hardware
 from align.system.terminal import say
 from align.trainers.memory import estimate, plan
 
-NEEDS: dict[str, Need] = {"sft": "anything", "reward": "preferences", "dpo": "preferences", "score": "replies"}
+NEEDS: dict[str, RequiredContent] = {
+    "sft": "anything",
+    "reward": "preferences",
+    "dpo": "preferences",
+    "score": "replies",
+}
 MAKERS = {  # by option, the commands whose output it can take
     "model": (*POLICIES, "reward", "agent"),
     "reward": ("reward",),

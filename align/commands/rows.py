@@ -94,7 +94,7 @@ def score(**given: Any) -> Rows:
     check_output(options)
     skipped = data.SkippedRows(options.skip_bad_rows)
     found = data.read(options.data, options, "replies", skipped)
-    skipped.settle()
+    skipped.report()
     reward = load_judges(options, Hardware.of(options), found.examples)["reward"]
     for function in reward.functions:
         name = "completion_ids" if function.names & {"completions", "completion_ids"} else "tokens"
@@ -126,9 +126,9 @@ class _Sampler:
         found = data.read(options.data, options, "prompts", skipped)
         examples, self._layouts = found.examples, found.layouts
         self.prompts = data.prompts(
-            data.distinct(examples, skipped) if once_each else examples, self.renderer, options, skipped
+            data.distinct_prompts(examples, skipped) if once_each else examples, self.renderer, options, skipped
         )
-        data.require(self.prompts, options.data, skipped)
+        data.require_rows(self.prompts, options.data, skipped)
         self.examples = [prompt.example for prompt in self.prompts]
         self.conversational = any(not isinstance(example.prompt, str) for example in self.examples)
 

@@ -4,34 +4,34 @@
 `rows` makes examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
 """
 
-from align.data.held_out import divide, split
+from align.data.batches import BatchSampler
+from align.data.held_out import read_splits, split_held_out
 from align.data.prepare import (
     Comparison,
     Prompt,
     checksum,
     comparisons,
-    distinct,
+    distinct_prompts,
     prompts,
-    require,
+    require_rows,
 )
 from align.data.reading import Data, read
 from align.data.rendering.renderer import Renderer
 from align.data.skipped import SkippedRows
-from align.data.stream import Stream
 
 __all__ = [
+    "BatchSampler",
     "Comparison",
     "Data",
     "Prompt",
     "Renderer",
     "SkippedRows",
-    "Stream",
     "checksum",
     "comparisons",
-    "distinct",
-    "divide",
+    "distinct_prompts",
     "prompts",
     "read",
-    "require",
-    "split",
+    "read_splits",
+    "require_rows",
+    "split_held_out",
 ]

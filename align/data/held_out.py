@@ -6,7 +6,7 @@ from itertools import compress
 from typing import TypeVar
 
 from align.data.files.sources import HELD_OUT
-from align.data.layouts.layout import Need
+from align.data.layouts.layout import RequiredContent
 from align.data.prepare import Comparison, Prompt
 from align.data.reading import read
 from align.data.skipped import SkippedRows, Unusable
@@ -25,7 +25,9 @@ def prompt_hash(example: Example) -> float:
     return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(), digest_size=6).digest()) / 2**48
 
 
-def split(options: LanguageTraining, need: Need, skipped: SkippedRows) -> tuple[list[Example], list[Example]]:
+def read_splits(
+    options: LanguageTraining, need: RequiredContent, skipped: SkippedRows
+) -> tuple[list[Example], list[Example]]:
     """Training and held-out examples, which share no prompt. The held-out ones come in the order of their hashes."""
     examples = read(options.data, options, need, skipped).examples
     if is_none(options.eval_data):
@@ -47,7 +49,7 @@ def split(options: LanguageTraining, need: Need, skipped: SkippedRows) -> tuple[
     return training, sorted(held_out, key=prompt_hash)
 
 
-def divide(held_out: Sequence[Held]) -> tuple[list[Held], list[Held]]:
+def split_held_out(held_out: Sequence[Held]) -> tuple[list[Held], list[Held]]:
     """A third of the held-out prompts to pick the best step on, and the rest to report on. Too few all go to report."""
     picks = [int(prompt_hash(item.example) * 2**48) % 3 == 0 for item in held_out]
     if all(picks):

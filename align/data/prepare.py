@@ -51,7 +51,7 @@ def checksum(ids: Iterable[Ids]) -> str:
     return running.hexdigest()
 
 
-def distinct(examples: Sequence[Example], skipped: SkippedRows) -> list[Example]:
+def distinct_prompts(examples: Sequence[Example], skipped: SkippedRows) -> list[Example]:
     """A preference file repeats a prompt for each of its pairs, and the first row stands for them all.
 
     Rows of prompts alone all stay: their other columns, or how often they come, may matter.
@@ -152,9 +152,9 @@ def _pool(earlier: Comparison, later: Comparison) -> Comparison | None:
     )
 
 
-def require(kept: Sequence[object], source: object, skipped: SkippedRows) -> None:
+def require_rows(kept: Sequence[object], source: object, skipped: SkippedRows) -> None:
     """Settle the skipped, and stop if nothing is left to work on."""
     skipped.check()
     if not kept:
         raise UserError("\n  ".join([f"{describe(source)} has no row left to use. Left out:", *skipped.lines()]))
-    skipped.settle()
+    skipped.report()

@@ -9,7 +9,7 @@ from typing import Any
 from align.data.files.sources import TRAINING, Table, tables
 from align.data.layouts.columns import ROLES, column_name
 from align.data.layouts.gathering import gathered
-from align.data.layouts.layout import Layout, Need, Row
+from align.data.layouts.layout import Layout, RequiredContent, Row
 from align.data.layouts.mapping import ColumnMapping, column_mapping
 from align.data.layouts.nested import advice_on_nested_fields
 from align.data.layouts.recognition import recognise
@@ -36,7 +36,9 @@ class Data:
     )  # an example's row as it was, if replies were needed
 
 
-def read(source: Any, options: Reading, need: Need, skipped: SkippedRows, splits: Sequence[str] = TRAINING) -> Data:
+def read(
+    source: Any, options: Reading, need: RequiredContent, skipped: SkippedRows, splits: Sequence[str] = TRAINING
+) -> Data:
     """Broken rows go into the skipped. A fault of a whole file is raised at once."""
     data = Data()
     for table in tables(source, options, splits):
@@ -64,7 +66,7 @@ def read(source: Any, options: Reading, need: Need, skipped: SkippedRows, splits
     return data
 
 
-def _recognised(file: str, rows: list[Row], options: Reading, need: Need) -> tuple[Layout, ColumnMapping]:
+def _recognised(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> tuple[Layout, ColumnMapping]:
     mapping = column_mapping(file, rows, options)
     try:
         layout = recognise(file, rows, mapping, options.winner_values, need)

@@ -38,7 +38,7 @@ class SkippedRows:
             count = plural(sum(map(len, self.broken.values())), "broken row")
             raise UserError("\n".join([f"{count}:", *lines, hint]))
 
-    def settle(self) -> None:
+    def report(self) -> None:
         """`check`, and then say what is left out."""
         self.check()
         for line in self.lines():

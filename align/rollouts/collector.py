@@ -82,7 +82,7 @@ class Collector:
     ) -> None:
         self.policy, self.reference, self.renderer, self.reward = policy, reference, renderer, reward
         self.prompts, self.options = prompts, options
-        self.stream = data.Stream([1] * len(prompts), options.batch_size, options.seed, options.shuffle)
+        self.stream = data.BatchSampler([1] * len(prompts), options.batch_size, options.seed, options.shuffle)
         self.calibration = Calibration(0.0, 1.0)
 
     @property
@@ -115,7 +115,7 @@ class Collector:
 
     def _draw_for_calibration(self, drawn: int, count: int) -> Replies:
         """One reply to each of the `count` prompts that follow those already drawn."""
-        stream = data.Stream([1] * len(self.prompts), drawn + count, self.options.seed, shuffle=True)
+        stream = data.BatchSampler([1] * len(self.prompts), drawn + count, self.options.seed, shuffle=True)
         return self._draw(self.reference, stream.batch(0)[drawn:], 1, "calibration", drawn)
 
     def _draw(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from align.errors import UserError, first_line, refuse_later
+from align.errors import UserError, first_line, refuse_newer_format
 from align.system import processes
 from align.system.files import remove, replacing
 
@@ -49,7 +49,7 @@ class Checkpoints:
         if not processes.on_main((self.folder / "last.pt").exists)():
             return None, Progress()
         saved = self._read("last.pt")
-        refuse_later(self.folder / "last.pt", saved["format"], FORMAT)
+        refuse_newer_format(self.folder / "last.pt", saved["format"], FORMAT)
         progress = Progress(**saved["progress"])
         self._saved_best = progress.best_step
         return saved["learner"], progress

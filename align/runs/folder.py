@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from align.errors import UserError, refuse_later
+from align.errors import UserError, refuse_newer_format
 from align.options import as_recipe
 from align.options.migration import RUN_FORMAT, model_dependent_options
 from align.options.recipes import flag
@@ -75,7 +75,7 @@ class RunFolder:
             raise UserError(f"--out {self.path} holds files that are not an align run. Choose another --out.")
         if self.restart or summary["status"] == "discarded":
             return {}
-        refuse_later(self.path, summary["format"], RUN_FORMAT)
+        refuse_newer_format(self.path, summary["format"], RUN_FORMAT)
         if "migrated_from" in summary and "model" in summary["options"] and "model" in self.recipe:
             summary["options"] |= self._options_that_depend_on_the_model(summary["options"])
         if changes := differences(summary, self.recipe, self.inputs):

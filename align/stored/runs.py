@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from align.errors import UserError, refuse_later
+from align.errors import UserError, refuse_newer_format
 from align.options.migration import RUN_FORMAT
 from align.options.stored import find_summary
 from align.records import Metrics
@@ -14,7 +14,7 @@ from align.records import Metrics
 def read_summary(run: str | os.PathLike[str]) -> Metrics:
     if (summary := find_summary(run)) is None:
         raise UserError(f"{run} is not a run folder: it has no summary.json that align wrote.")
-    refuse_later(run, summary["format"], RUN_FORMAT)
+    refuse_newer_format(run, summary["format"], RUN_FORMAT)
     return summary
 
 

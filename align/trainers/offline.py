@@ -9,7 +9,7 @@ from itertools import groupby
 from torch import Tensor
 
 from align import data, lm
-from align.data.layouts.layout import Need
+from align.data.layouts.layout import RequiredContent
 from align.evaluation import PairBatch, judge_reward_model
 from align.objectives import PairObjective
 from align.options.training import Comparing, Offline
@@ -18,13 +18,15 @@ from align.trainers.base import Trainer
 
 
 class OfflineTrainer(Trainer):
-    def read(self, options: Offline, need: Need, prepare: Callable[[Sequence[Example]], list[data.Comparison]]) -> None:
-        self.training, held_out = map(prepare, data.split(options, need, self.skipped))
-        data.require(self.training, options.data, self.skipped)
-        validation, reporting = data.divide(held_out)
+    def read(
+        self, options: Offline, need: RequiredContent, prepare: Callable[[Sequence[Example]], list[data.Comparison]]
+    ) -> None:
+        self.training, held_out = map(prepare, data.read_splits(options, need, self.skipped))
+        data.require_rows(self.training, options.data, self.skipped)
+        validation, reporting = data.split_held_out(held_out)
         self.validation, self.held_out = validation[: math.ceil(options.eval_size / 4)], reporting[: options.eval_size]
         sizes = [len(each.preferences) or 1 for each in self.training]
-        self.stream = data.Stream(sizes, options.batch_size, options.seed, options.shuffle)
+        self.stream = data.BatchSampler(sizes, options.batch_size, options.seed, options.shuffle)
         self.set_steps(options.steps or math.ceil(self.stream.parts / options.batch_size), 50)
         ids = (ids for c in self.training for ids in (c.group.prompt, *(reply.ids for reply in c.group.replies)))
         self.inputs = {"--model on the hub": self.pretrained.revision, "the data as tokens": data.checksum(ids)}

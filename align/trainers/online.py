@@ -39,11 +39,11 @@ class OnlineTrainer(Trainer):
         self.set_steps(options.steps, 10)
         self.renderer = data.Renderer(self.pretrained, self.options)
         training, held_out = (
-            data.prompts(data.distinct(examples, skipped), self.renderer, options, skipped, training=True)
-            for examples in data.split(options, "prompts", skipped)
+            data.prompts(data.distinct_prompts(examples, skipped), self.renderer, options, skipped, training=True)
+            for examples in data.read_splits(options, "prompts", skipped)
         )
-        data.require(training, options.data, skipped)
-        self.validation, self.held_out = data.divide(held_out)
+        data.require_rows(training, options.data, skipped)
+        self.validation, self.held_out = data.split_held_out(held_out)
 
         with seeded_torch(options.seed, self.hardware.device):  # one stream for the new weights of every role
             self.policy = lm.load_policy(self.pretrained, self.hardware, trainable=True, rank=options.lora_rank)

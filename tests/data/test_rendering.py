@@ -184,7 +184,7 @@ def test_the_report_marks_trained_tokens(chat_model):
 
 def test_held_out_rows_share_no_prompt_with_training_rows_in_any_layout():
     def split(rows, **options):
-        training, held_out = data.split(RewardOptions(model="m", data=rows, **options), "preferences", skipped)
+        training, held_out = data.read_splits(RewardOptions(model="m", data=rows, **options), "preferences", skipped)
         return [
             {align.records.last_said(example.prompt, "user").strip() for example in part}
             for part in (training, held_out)
@@ -204,12 +204,12 @@ def test_held_out_rows_share_no_prompt_with_training_rows_in_any_layout():
 @given(sizes=st.lists(st.integers(1, 4), min_size=1, max_size=8), batch=st.integers(1, 5), seed=st.integers(0, 99))
 def test_each_pass_of_a_stream_takes_every_part_once(sizes, batch, seed):
     stream, parts = (
-        data.Stream(sizes, batch, seed, shuffle=True),
+        data.BatchSampler(sizes, batch, seed, shuffle=True),
         [(i, p) for i, size in enumerate(sizes) for p in range(size)],
     )
     taken = [part for step in range(2 * len(parts)) for part in stream.batch(step)]
     assert sorted(taken[: len(parts)]) == sorted(taken[len(parts) : 2 * len(parts)]) == parts
-    assert data.Stream(sizes, batch, seed, shuffle=True).batch(1) == taken[batch : 2 * batch]
+    assert data.BatchSampler(sizes, batch, seed, shuffle=True).batch(1) == taken[batch : 2 * batch]
 
 
 def test_no_space_is_put_in_where_the_file_has_its_own_or_the_script_has_none(base_model):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from align.data.layouts.layout import Layout, Need
+from align.data.layouts.layout import Layout, RequiredContent
 from align.data.layouts.lists import MAX_REPLIES
 from align.data.layouts.marks import lowest_good_score
 from align.data.layouts.verdicts import by_score
@@ -15,7 +15,7 @@ from align.errors import UserError
 from align.records import Example, Preference, Text, as_messages
 
 
-def gathered(examples: list[Example], layout: Layout, need: Need, skipped: SkippedRows) -> list[Example]:
+def gathered(examples: list[Example], layout: Layout, need: RequiredContent, skipped: SkippedRows) -> list[Example]:
     """A whole table's examples, as the command needs them."""
     if layout.kind == "marked" and need == "preferences":
         return _good_against_bad(examples, layout.fields["label"], skipped)

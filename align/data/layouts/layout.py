@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["pair", "verdict", "ranked", "scored list", "scored", "marked", "demonstration", "prompt"]
-Need = Literal["prompts", "replies", "preferences", "anything"]
+RequiredContent = Literal["prompts", "replies", "preferences", "anything"]
 Row = dict[str, Any]
 
 _ASKING = ("prompt", "input", "history")

@@ -8,7 +8,7 @@ from typing import Any
 
 from align.data.layouts.columns import column_names
 from align.data.layouts.conversations import is_turn
-from align.data.layouts.layout import Layout, Need, Row
+from align.data.layouts.layout import Layout, RequiredContent, Row
 from align.data.layouts.mapping import column_mapping, parts, value_at
 from align.data.layouts.recognition import recognise
 from align.data.layouts.rows import to_example
@@ -22,7 +22,7 @@ MAX_PATHS = 1000  # that are looked at
 Paths = dict[str, list[str]]  # by a field's own name, the dotted paths to it
 
 
-def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: Need) -> str | None:
+def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> str | None:
     """A message that ends in the command that reads the table, if there is one. It has been tried on these rows."""
     with suppress(UserError):
         found = _columns_with_paths(file, rows, options, need)
@@ -33,7 +33,7 @@ def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: 
     return None
 
 
-def _columns_with_paths(file: str, rows: list[Row], options: Reading, need: Need) -> dict[str, Any]:
+def _columns_with_paths(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> dict[str, Any]:
     """Recognise the table as if its inner fields were columns, and give the paths of those that the layout uses."""
     paths = _inner_fields(rows)
     values = {name: [value_at(row, each[0].split(".")) for row in rows] for name, each in paths.items()}
@@ -85,11 +85,11 @@ def _names_winners(column: list[Any]) -> bool:
     return bool(votes) and all(map(names_a_side, votes))
 
 
-def _layout(file: str, rows: list[Row], options: Reading, need: Need) -> Layout:
+def _layout(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> Layout:
     return recognise(file, rows, column_mapping(file, rows, options), options.winner_values, need)
 
 
-def _reads(file: str, rows: list[Row], options: Reading, need: Need) -> bool:
+def _reads(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> bool:
     """Whether any of the rows is sound when it is read in this way."""
     layout, mapping = _layout(file, rows, options, need), column_mapping(file, rows, options)
     for row in rows:

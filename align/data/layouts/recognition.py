@@ -8,7 +8,7 @@ from typing import Any
 from align.data.layouts.columns import MAYBE_LABELS, ROLES, SIDES, column_names
 from align.data.layouts.conversations import as_text, is_transcript, is_turn
 from align.data.layouts.diagnoses import check_no_prompt_is_missed, what_is_missing
-from align.data.layouts.layout import Kind, Layout, Need, Row
+from align.data.layouts.layout import Kind, Layout, RequiredContent, Row
 from align.data.layouts.mapping import ColumnMapping, parts
 from align.data.layouts.marks import ANSWERS, SENTIMENTS, are_marks, are_words, as_mark, as_word, is_blank
 from align.data.layouts.verdicts import winner_labels
@@ -22,7 +22,7 @@ MORE_PROMPT = ("question", "query", "context", "instruction", "problem")  # besi
 
 
 def recognise(
-    file: str, rows: list[Row], mapping: ColumnMapping, winner_values: Sequence[str] | None, need: Need
+    file: str, rows: list[Row], mapping: ColumnMapping, winner_values: Sequence[str] | None, need: RequiredContent
 ) -> Layout:
     """`rows` are the table's first ones, under their plain column names."""
     rows = [mapping.extended(row) for row in rows]
@@ -167,7 +167,7 @@ class _Table:
             return self.mapped.get("winner", [self.fields["winner"]])
         return [name for name in self.free if re.fullmatch(r"annotator_?\d+", name)]
 
-    def kind(self, need: Need) -> Kind | None:
+    def kind(self, need: RequiredContent) -> Kind | None:
         """None where there are replies to compare, but no sure way to compare them."""
         fields, mapped, voters, row = self.fields, set(self.mapped), self.voters(), self.rows[0]
         if not mapped & {"first", "second", "ranked", "replies", "response"} and {"chosen", "rejected"} & set(fields):
@@ -193,7 +193,7 @@ class _Table:
                 self._claim_label(need)
         return "scored" if "score" in fields else "marked" if "label" in fields else "demonstration"
 
-    def _claim_label(self, need: Need) -> None:
+    def _claim_label(self, need: RequiredContent) -> None:
         """Find the column that marks each row's one reply as good or bad, if there is one."""
         fields = self.fields
         if "label" in fields or "label" in self.unplayed:

@@ -13,7 +13,7 @@ from align.data.layouts.conversations import (
     shared_prompt,
     transcript_turns,
 )
-from align.data.layouts.layout import Layout, Need, Row
+from align.data.layouts.layout import Layout, RequiredContent, Row
 from align.data.layouts.lists import listed, scored_list
 from align.data.layouts.marks import as_mark, mark
 from align.data.layouts.tools import are_tools, as_tools, shows_padding, with_declared_integers, without_padding
@@ -23,7 +23,7 @@ from align.records import Example, Message, Preference, Text, as_messages, last_
 _USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second", "ranked", "replies")
 
 
-def to_example(layout: Layout, row: Row, need: Need, file: str, number: int) -> Example:
+def to_example(layout: Layout, row: Row, need: RequiredContent, file: str, number: int) -> Example:
     fields, judged = layout.fields, need in ("preferences", "anything")
     tools = _tools(row, fields.get("prompt", ""))
     if tools and shows_padding(tools):

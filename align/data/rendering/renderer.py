@@ -21,7 +21,7 @@ from align.data.rendering.templates import ExampleText, ReplyText, Template
 from align.data.rendering.text_pairs import TextPairs, reads_text_pairs
 from align.data.rendering.tokenising import Tokenising
 from align.data.skipped import BadRow, Unusable
-from align.errors import UserError, refuse_later
+from align.errors import UserError, refuse_newer_format
 from align.options.shared import Rendering
 from align.records import Example, Group, Ids, Reply, Response, as_messages
 from align.system import processes
@@ -275,5 +275,5 @@ class Renderer:
 
 def _saved_settings(pretrained: "Pretrained") -> dict[str, Any]:
     settings = pretrained.json(SETTINGS_FILE)
-    refuse_later(pretrained.name, settings.get("format", FORMAT), FORMAT)
+    refuse_newer_format(pretrained.name, settings.get("format", FORMAT), FORMAT)
     return settings

@@ -7,7 +7,7 @@ import numpy as np
 from align.system.seeds import generator
 
 
-class Stream:
+class BatchSampler:
     """Pass after pass over items. A step's batch follows from the seed and the step alone, so there is nothing to save.
 
     An item has `size` parts, such as a prompt's pairs. They stay together, and a batch counts parts.
