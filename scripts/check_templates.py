@@ -21,7 +21,7 @@ from typing import Any
 from align import UserError, data
 from align.data.demonstrations import demonstrations
 from align.data.rendering.imitation import DemonstrationRenderer
-from align.options.shared import Reading, Rendering
+from align.options.shared import DatasetOptions, TemplateOptions
 from align.records import Example, Reply
 from align.stored.pretrained import Pretrained
 
@@ -71,13 +71,15 @@ def renderer_for(template: str, folder: Path) -> DemonstrationRenderer:
     (folder / "config.json").write_text(
         '{"model_type": "llama", "max_position_embeddings": 32768, "eos_token_id": null}'
     )
-    return DemonstrationRenderer(Pretrained.find(str(folder)), Rendering(), all_turns=True)
+    return DemonstrationRenderer(Pretrained.find(str(folder)), TemplateOptions(), all_turns=True)
 
 
 def fault(renderer: DemonstrationRenderer, row: Row, show: bool) -> str | None:
     """Raises `UserError` if the row is refused."""
     skipped = data.SkippedRows()
-    kept = demonstrations(data.read([row], Reading(data=None), "anything", skipped).examples, renderer, 32768, skipped)
+    kept = demonstrations(
+        data.read([row], DatasetOptions(data=None), "anything", skipped).examples, renderer, 32768, skipped
+    )
     data.require_rows(kept, "the row", skipped)
     example, prompt, (reply,) = kept[0].example, kept[0].group.prompt, kept[0].group.replies
     marked = zip([*prompt, *reply.ids], [*[0] * len(prompt), *(reply.trained or ())], strict=True)

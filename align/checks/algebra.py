@@ -10,7 +10,7 @@ from torch import Tensor
 from align.checks.verdict import require
 from align.objectives import Episodes, Objective
 from align.options import CheckOptions, resolve
-from align.options.shared import Clipping
+from align.options.shared import ClippedGAEOptions
 from align.system.functions import refuse_unused
 
 ACTIONS, DEPTH, STOP = 3, 3, 2  # the tree of episodes: action 2 ends one early
@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 
 def _objective(given: dict[str, Any]) -> tuple[Objective, torch.Generator]:
     options = resolve(CheckOptions, given)
-    functions = Clipping(loss=options.loss, advantage=options.advantage, settings=options.settings)
+    functions = ClippedGAEOptions(loss=options.loss, advantage=options.advantage, settings=options.settings)
     objective = Objective(functions)
     refuse_unused(options.settings, objective.functions)
     return objective, torch.Generator().manual_seed(options.seed)

@@ -15,7 +15,7 @@ from align.options.agents import AGENTS, AgentOptions, agent_kind
 from align.options.chains import command_of, find_recipe, shipped_chains
 from align.options.recipes import flag, keyword, read_recipe
 from align.options.resuming import stored_options, with_stored
-from align.options.shared import Learning, Options
+from align.options.shared import LearnerOptions, Options
 
 POSITIONAL = {"data": "data", "agent": "algorithm", "report": "runs"}  # by command, the option that needs no flag
 SEVERAL = ("data", "eval_data", "runs", "reward", "stop")
@@ -47,7 +47,7 @@ def parse(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:
         word = unknown[0].partition("=")[0]
         raise UserError(f"align {exact.title()} has no option {word}.{suggest(word, map(flag, exact.model_fields))}")
     typed = {name: value for name, value in vars(given).items() if value not in (None, [])}
-    return kind, with_stored(kind, typed) if issubclass(kind, Learning) else typed
+    return kind, with_stored(kind, typed) if issubclass(kind, LearnerOptions) else typed
 
 
 def _agent_kind(arguments: Sequence[str]) -> type[AgentOptions]:

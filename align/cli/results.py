@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from align.options import ChatOptions, EvalOptions, PairsOptions, ReportOptions, SampleOptions, ScoreOptions
-from align.options.shared import Options, Training
+from align.options.shared import CheckpointOptions, Options
 from align.records import Metrics
 from align.system import processes
 from align.system.files import to_json
@@ -21,7 +21,7 @@ def show(options: Options | None, result: Any) -> None:
             say(f"Wrote {len(result):,} rows to {options.to}")
         elif processes.is_main():
             sys.stdout.writelines(map(to_json, result))
-    elif options is None or isinstance(options, Training):
+    elif options is None or isinstance(options, CheckpointOptions):
         if "status" in result:  # a dry run has printed all that it has to say
             say("\n".join(_run(result, getattr(options, "out", None))), result=True)
     elif isinstance(options, EvalOptions):

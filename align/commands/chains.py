@@ -11,7 +11,7 @@ from align.errors import UserError
 from align.options import QuickstartOptions, as_recipe, resolve
 from align.options.chains import Stage, chain, command_of, find_recipe
 from align.options.recipes import read_recipe
-from align.options.shared import Training
+from align.options.shared import CheckpointOptions
 from align.records import Metrics
 from align.report.replies import replies
 from align.runs.fingerprints import fingerprints
@@ -46,7 +46,7 @@ def run_recipe(recipe: str | Path, **given: Any) -> Any:
     with folder.claimed({}, {}, stages=earlier):
         for number, stage in enumerate(stages, 1):
             say(f"Stage {number} of {len(stages)}: {stage.name}")
-            (_train if isinstance(stage.options, Training) else _write)(stage, folder)
+            (_train if isinstance(stage.options, CheckpointOptions) else _write)(stage, folder)
             gc.collect()  # or its models could still be in memory when the next stage loads its own
         _conclude(stages, folder)
     return folder.summary
@@ -90,7 +90,7 @@ def _conclude(stages: Sequence[Stage], folder: runs.RunFolder) -> None:
     results = [each["eval"] for each in done.values() if "eval" in each]
     seconds = round(sum(each.get("train_seconds", 0) for each in done.values()), 3)
     summary: Metrics = {"status": "finished", "stages": done, "train_seconds": seconds, "eval": [{}, *results][-1]}
-    if trained := [stage for stage in stages if isinstance(stage.options, Training)]:
+    if trained := [stage for stage in stages if isinstance(stage.options, CheckpointOptions)]:
         last = trained[-1]
         summary |= {"model": str(last.output / "model")} | {
             name: done[last.name][name] for name in ("steps", "best_step")

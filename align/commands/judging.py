@@ -12,7 +12,7 @@ from align.errors import UserError
 from align.evaluation import PolicyComparison, judge_reward_model
 from align.options import EvalOptions, resolve
 from align.options.recipes import flag
-from align.options.shared import LanguageTraining, Reading, is_none, listed
+from align.options.shared import DatasetOptions, LanguageTraining, is_none, listed
 from align.options.stored import INPUTS, whereabouts
 from align.records import Example, Metrics
 from align.rewards import FunctionReward, ModelReward, load_any_judges
@@ -70,8 +70,8 @@ def _examples(
         if not (same and (local or options.data == run["data"])):
             return data.read(options.data, options, need, skipped, HELD_OUT).examples, False
         say("--data is what this run trained on, so only the part that it held out is used.")
-    typed = {name: getattr(options, name) for name in options.model_fields_set & set(Reading.model_fields)}
-    names = [*Reading.model_fields, "eval_data", "eval_fraction"]
+    typed = {name: getattr(options, name) for name in options.model_fields_set & set(DatasetOptions.model_fields)}
+    names = [*DatasetOptions.model_fields, "eval_data", "eval_fraction"]
     settings = {name: run[name] for name in names if name in run} | typed
     sources = [settings.get(name) for name in ("data", "eval_data")]
     if "eval_data" not in settings or any(is_none(each) or each == "<rows in Python>" for each in sources):

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from align.errors import UserError
-from align.options.shared import Writing
+from align.options.shared import OutputOptions
 from align.system import processes
 from align.system.files import replacing, to_json
 
 
-def check_output(options: Writing) -> None:
+def check_output(options: OutputOptions) -> None:
     """Before any long work."""
     if (path := options.to) is None:
         return
@@ -34,7 +34,7 @@ def check_file(flag: str, path: Path, overwrite: bool) -> None:
 
 
 @processes.on_main
-def write_rows(options: Writing, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_rows(options: OutputOptions, rows: Iterable[Mapping[str, Any]]) -> None:
     if options.to is not None:
         with replacing(options.to) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
             file.writelines(map(to_json, rows))

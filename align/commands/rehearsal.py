@@ -12,9 +12,9 @@ from align.objectives import Objective, PairObjective
 from align.options import AgentOptions, EvalOptions, as_recipe
 from align.options.chains import FILES, Stage
 from align.options.recipes import flag
-from align.options.shared import Learning, Reading, Sampling, is_none, listed
+from align.options.shared import DatasetOptions, LearnerOptions, SamplingOptions, is_none, listed
 from align.options.stored import POLICIES
-from align.options.training import Comparing, Offline, Online
+from align.options.training import Offline, Online, PreferenceOptions
 from align.records import Example
 from align.rewards import FunctionReward
 from align.runs.trackers import check_installed
@@ -46,7 +46,7 @@ def rehearse(path: Path, stages: Sequence[Stage]) -> None:
     for stage in stages:
         try:
             _check_references(stage, by_name)
-            if isinstance(stage.options, Learning):
+            if isinstance(stage.options, LearnerOptions):
                 check_installed(stage.options)
             if isinstance(stage.options, AgentOptions):
                 from align.agents import make_agent
@@ -97,7 +97,7 @@ def _check_inputs(stage: Stage, stages: Mapping[str, Stage], tables: dict[str, l
     Hardware.of(options)
     examples = [each for option in ("data", "eval_data") for each in _examples(stage, option, tables)]
     functions = list(Objective(options).functions) if isinstance(options, Online) else []
-    if isinstance(options, Comparing):
+    if isinstance(options, PreferenceOptions):
         PairObjective(options)
     for option in ("model", "reward", "judge", "reference"):
         for name in listed(getattr(options, option, None)):
@@ -113,7 +113,7 @@ def _check_inputs(stage: Stage, stages: Mapping[str, Stage], tables: dict[str, l
         refuse_unused(options.settings, functions)
     if (model := _stand_in(getattr(options, "model", None), stages)) is not None:
         renderer = data.Renderer(Pretrained.find(model, options.trust_remote_code), options)
-        if isinstance(options, Sampling) and options.command != "eval":
+        if isinstance(options, SamplingOptions) and options.command != "eval":
             data.prompts([], renderer, options, data.SkippedRows())
     if isinstance(options, EvalOptions) and isinstance(run := _maker(options.model, stages), Offline | Online):
         _check_evaluation(options, run)
@@ -142,7 +142,7 @@ def _examples(stage: Stage, option: str, tables: dict[str, list[Example]]) -> li
         ]
     if source is None or is_none(source) or source == []:
         return []
-    reading = [getattr(options, name) for name in Reading.model_fields if name != "data"]
+    reading = [getattr(options, name) for name in DatasetOptions.model_fields if name != "data"]
     key = repr([need, source if as_recipe(options)[option] != "<rows in Python>" else id(source), reading])
     if key not in tables:
         skipped = data.SkippedRows(options.skip_bad_rows)

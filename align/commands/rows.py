@@ -10,7 +10,7 @@ from align.commands.output import check_output, write_rows
 from align.data.export import text_fields
 from align.errors import UserError
 from align.options import PairsOptions, SampleOptions, ScoreOptions, resolve
-from align.options.shared import Sampling
+from align.options.shared import SamplingOptions
 from align.records import Response
 from align.rewards import PairwiseJudge, Rewards, load_any_judges, load_judges
 from align.rollouts.sampling import draw_replies
@@ -119,7 +119,7 @@ def score(**given: Any) -> Rows:
 
 
 class _Sampler:
-    def __init__(self, options: Sampling, once_each: bool) -> None:
+    def __init__(self, options: SamplingOptions, once_each: bool) -> None:
         self.options, self.hardware = options, Hardware.of(options)
         self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
         self.renderer, skipped = data.Renderer(self.pretrained, options), data.SkippedRows(options.skip_bad_rows)

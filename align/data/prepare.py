@@ -10,7 +10,7 @@ from align.data.reading import describe
 from align.data.rendering.renderer import Renderer
 from align.data.skipped import SkippedRows, Unusable
 from align.errors import UserError
-from align.options.shared import Speaking
+from align.options.shared import GenerationOptions
 from align.records import Example, Group, Ids, Preference, Text, as_messages
 from align.system.terminal import progress
 
@@ -67,7 +67,11 @@ def distinct_prompts(examples: Sequence[Example], skipped: SkippedRows) -> list[
 
 
 def prompts(
-    examples: Sequence[Example], renderer: Renderer, options: Speaking, skipped: SkippedRows, training: bool = False
+    examples: Sequence[Example],
+    renderer: Renderer,
+    options: GenerationOptions,
+    skipped: SkippedRows,
+    training: bool = False,
 ) -> list[Prompt]:
     """Without --max-length, a prompt that is not for `training` may have all that the context leaves."""
     room = options.max_new_tokens

@@ -19,7 +19,7 @@ from align.data.layouts.verdicts import AmbiguousWinner
 from align.data.limits import check_row
 from align.data.skipped import BadRow, SkippedRows
 from align.errors import UserError
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 from align.records import Example
 from align.system.terminal import say
 
@@ -37,7 +37,7 @@ class Data:
 
 
 def read(
-    source: Any, options: Reading, need: RequiredContent, skipped: SkippedRows, splits: Sequence[str] = TRAINING
+    source: Any, options: DatasetOptions, need: RequiredContent, skipped: SkippedRows, splits: Sequence[str] = TRAINING
 ) -> Data:
     """Broken rows go into the skipped. A fault of a whole file is raised at once."""
     data = Data()
@@ -66,7 +66,9 @@ def read(
     return data
 
 
-def _recognised(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> tuple[Layout, ColumnMapping]:
+def _recognised(
+    file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent
+) -> tuple[Layout, ColumnMapping]:
     mapping = column_mapping(file, rows, options)
     try:
         layout = recognise(file, rows, mapping, options.winner_values, need)

@@ -10,7 +10,7 @@ from torch import Tensor
 from align import rl
 from align.errors import UserError
 from align.objectives.functions import call_on_tensors, try_gradient
-from align.options.shared import Surrogate
+from align.options.shared import SurrogateOptions
 from align.system.functions import UserFunction
 
 
@@ -54,7 +54,7 @@ class Objective:
     A user's functions are tried on a small batch at once, so that a mistake in them costs no waiting.
     """
 
-    def __init__(self, options: Surrogate, baseline: Callable[[Episodes], Tensor] | None = None) -> None:
+    def __init__(self, options: SurrogateOptions, baseline: Callable[[Episodes], Tensor] | None = None) -> None:
         self.options, self.clip = options, options.clip
         self.gamma, self.lam = getattr(options, "gamma", 1.0), getattr(options, "lam", 1.0)
         self._baseline = baseline or self._whitened_gae

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from align import rl
 from align.objectives.functions import call_on_tensors, try_gradient
-from align.options.training import Comparing
+from align.options.training import PreferenceOptions
 from align.system.functions import UserFunction, refuse_unused
 
 
 class PairObjective:
     """One value a pair, from the two replies' scores."""
 
-    def __init__(self, options: Comparing) -> None:
+    def __init__(self, options: PreferenceOptions) -> None:
         self.smoothing, self.beta = options.label_smoothing, getattr(options, "beta", 1.0)
         self._ipo = options.command == "dpo" and str(options.loss).lower() == "ipo"
         self._loss = None if options.loss is None or self._ipo else UserFunction(options.loss, options.settings)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field, PositiveInt
 
 from align.errors import UserError, suggest
-from align.options.shared import Clipping, Commas, Learning, Place, TypedSettings
+from align.options.shared import ClippedGAEOptions, Commas, LearnerOptions, Place, TypedSettings
 
 OUR_ENVIRONMENTS = ("Bandit", "GridWorld", "PixelGridWorld")
 
@@ -20,7 +20,7 @@ def environment_id(name: str) -> str:
     return next((f"align/{ours}-v0" for ours in OUR_ENVIRONMENTS if ours.lower() == short), name)
 
 
-class AgentOptions(Learning):
+class AgentOptions(LearnerOptions):
     """Train a classic agent on a Gymnasium environment."""
 
     command = "agent"
@@ -63,7 +63,7 @@ class BanditOptions(AgentOptions):
     """The chance of a random arm."""
 
 
-class Exploring(AgentOptions):
+class EpsilonGreedyOptions(AgentOptions):
     actions = ("discrete",)
 
     epsilon: float = Field(0.05, ge=0, le=1)
@@ -72,7 +72,7 @@ class Exploring(AgentOptions):
     """The share of the run over which that chance falls."""
 
 
-class QLearningOptions(Exploring):
+class QLearningOptions(EpsilonGreedyOptions):
     """Q-learning in a table."""
 
     explore: float = Field(0.5, gt=0, le=1)
@@ -81,7 +81,7 @@ class QLearningOptions(Exploring):
     """Starting step size. It falls to zero."""
 
 
-class Neural(AgentOptions):
+class NetworkOptions(AgentOptions):
     learning_rate: float = Field(1e-3, gt=0)
     """Adam's rate."""
     decay: bool = True
@@ -92,7 +92,7 @@ class Neural(AgentOptions):
     """The widths of the hidden layers. Pixels go through a convolutional network first."""
 
 
-class OnPolicy(Neural):
+class OnPolicy(NetworkOptions):
     envs: int = Field(8, ge=1)
     """Environments stepped side by side."""
     normalise: bool = True
@@ -118,28 +118,28 @@ class ActorCriticOptions(OnPolicy):
     """One-step actor-critic: the TD error is the advantage."""
 
 
-class Rolling(OnPolicy):
+class RolloutOptions(OnPolicy):
     horizon: int = Field(128, ge=1)
     """Steps of each environment in a rollout."""
     lam: float = Field(0.95, ge=0, le=1)
     """GAE's λ."""
 
 
-class Joint(Rolling):
+class JointLossOptions(RolloutOptions):
     value_coef: float = Field(0.5, ge=0)
     """Weight of the critic's loss."""
     shared_trunk: bool = False
     """Let actor and critic share their hidden layers."""
 
 
-class A2COptions(Joint):
+class A2COptions(JointLossOptions):
     """Advantage actor-critic: one update on each short rollout."""
 
     horizon: int = Field(8, ge=1)
     """Steps of each environment in a rollout."""
 
 
-class TRPOOptions(Rolling):
+class TRPOOptions(RolloutOptions):
     """Trust region policy optimisation."""
 
     max_kl: float = Field(0.01, gt=0)
@@ -154,7 +154,7 @@ class TRPOOptions(Rolling):
     """The critic's optimiser steps in each pass."""
 
 
-class PPOAgentOptions(Joint, Clipping):
+class PPOAgentOptions(JointLossOptions, ClippedGAEOptions):
     """Proximal policy optimisation."""
 
     epochs: int = Field(10, ge=1)
@@ -165,7 +165,7 @@ class PPOAgentOptions(Joint, Clipping):
     """Let --clip fall to zero over the run."""
 
 
-class OffPolicy(Neural):
+class OffPolicy(NetworkOptions):
     hidden: Widths = [256, 256]
     """The widths of the hidden layers. Pixels go through a convolutional network first."""
     batch_size: int = Field(128, ge=1)
@@ -180,7 +180,7 @@ class OffPolicy(Neural):
     """Updates in each round."""
 
 
-class DQNOptions(Exploring, OffPolicy):
+class DQNOptions(EpsilonGreedyOptions, OffPolicy):
     """Deep Q-learning, with a replay and a target network."""
 
     batch_size: int = Field(64, ge=1)

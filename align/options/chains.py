@@ -16,7 +16,7 @@ from align.options import COMMANDS
 from align.options.commands import RunOptions
 from align.options.recipes import ACTIONS, flag, is_true, keyword, resolve
 from align.options.resuming import FUNCTIONS, left_out, stored_options, with_stored
-from align.options.shared import Learning, Options, listed
+from align.options.shared import LearnerOptions, Options, listed
 from align.records import CONTENTS
 from align.system import processes
 from align.system.functions import names_a_function
@@ -159,7 +159,7 @@ def _stage(name: str, written: dict[str, Any], whole: RunOptions, here: Path, ea
     written = {option: filled(value, False) for option, value in written.items()}
     output = whole.out / (name + FILES.get(kind.command, ""))
     given = {option: filled(value, option != "system") for option, value in written.items() if option != "command"}
-    if not issubclass(kind, Learning):
+    if not issubclass(kind, LearnerOptions):
         given["to"] = output
     elif whole.restart:
         given["out"] = output

@@ -6,29 +6,29 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from align.options.shared import (
+    CheckpointOptions,
     Commas,
-    Engine,
-    Functions,
-    Judging,
-    Loading,
+    CustomLossOptions,
+    DatasetOptions,
+    DeviceOptions,
+    GenerationOptions,
     Name,
     NameOrFunction,
     Options,
+    OutputOptions,
     Place,
-    Reading,
-    Rendering,
+    RemoteCodeOptions,
     Resumable,
-    Sampling,
+    RewardSourceOptions,
+    SamplingOptions,
     Seeded,
     Several,
     Source,
-    Speaking,
-    Training,
-    Writing,
+    TemplateOptions,
 )
 
 
-class QuickstartOptions(Engine, Training):
+class QuickstartOptions(DeviceOptions, CheckpointOptions):
     """Run the whole of RLHF on a small model: teach distilgpt2 to write favourable film reviews."""
 
     command = "quickstart"
@@ -46,7 +46,7 @@ class RunOptions(Resumable):
     """Each stage's options, by its name."""
 
 
-class PairsOptions(Writing, Judging, Sampling):
+class PairsOptions(OutputOptions, RewardSourceOptions, SamplingOptions):
     """Sample replies, and let a reward or a judge label them as preference pairs."""
 
     command = "pairs"
@@ -65,13 +65,13 @@ class PairsOptions(Writing, Judging, Sampling):
         return self
 
 
-class ScoreOptions(Writing, Judging, Reading):
+class ScoreOptions(OutputOptions, RewardSourceOptions, DatasetOptions):
     """Add a reward's raw scores to the rows of a file."""
 
     command = "score"
 
 
-class SampleOptions(Writing, Judging, Sampling):
+class SampleOptions(OutputOptions, RewardSourceOptions, SamplingOptions):
     """Sample replies to prompts."""
 
     command = "sample"
@@ -90,7 +90,7 @@ class SampleOptions(Writing, Judging, Sampling):
         return self
 
 
-class ChatOptions(Speaking):
+class ChatOptions(GenerationOptions):
     """Talk to a model. /new starts afresh, and /quit or the end of input leaves."""
 
     command = "chat"
@@ -99,7 +99,7 @@ class ChatOptions(Speaking):
     """Divides the logits; 0 takes the likeliest token. Sampling always uses the full distribution."""
 
 
-class DataOptions(Writing, Loading, Rendering, Reading):
+class DataOptions(OutputOptions, RemoteCodeOptions, TemplateOptions, DatasetOptions):
     """Show what align understands of a data file, and what it leaves out."""
 
     command = "data"
@@ -112,7 +112,7 @@ class DataOptions(Writing, Loading, Rendering, Reading):
     """Show demonstrations as sft trains on them with this option: every assistant's turn, or only the last."""
 
 
-class EvalOptions(Judging, Sampling):
+class EvalOptions(RewardSourceOptions, SamplingOptions):
     """Judge a reward model, a policy or an agent on held-out data."""
 
     command = "eval"
@@ -159,7 +159,7 @@ class ReportOptions(Options):
 Property = Literal["gradient", "clipping", "masking", "micro-batches", "bandit", "gridworld", "token-game", "cartpole"]
 
 
-class CheckOptions(Functions, Seeded):
+class CheckOptions(CustomLossOptions, Seeded):
     """Test a loss and an advantage on problems whose exact answer is known."""
 
     command = "check"

@@ -8,7 +8,7 @@ from align.errors import UserError
 from align.options.agents import AgentOptions
 from align.options.migration import RUN_FORMAT
 from align.options.recipes import flag, holds_placeholder, is_true, read_recipe
-from align.options.shared import Learning, listed
+from align.options.shared import LearnerOptions, listed
 from align.options.stored import find_summary, relocated
 from align.system import processes
 from align.system.functions import is_own_code
@@ -18,7 +18,7 @@ RESOLVED = ("learning_rate", "steps", "eval_every", "max_length", "template_date
 NEVER_INHERITED = ("command", "out", "trust_remote_code")
 
 
-def with_stored(kind: type[Learning], given: Mapping[str, Any]) -> dict[str, Any]:
+def with_stored(kind: type[LearnerOptions], given: Mapping[str, Any]) -> dict[str, Any]:
     """What is `given`, and from the run in its --out whatever neither that nor its `recipe` says."""
     recipe = read_recipe(given["recipe"]) if given.get("recipe") is not None else {}
     asked = recipe | dict(given)

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from align.options.shared import (
-    Clipping,
-    Judging,
+    ClippedGAEOptions,
     LanguageTraining,
     Name,
     NameOrFunction,
     Place,
-    Sampling,
-    Surrogate,
+    RewardSourceOptions,
+    SamplingOptions,
+    SurrogateOptions,
     WithSettings,
 )
 
@@ -54,14 +54,14 @@ class SFTOptions(Offline):
     """Most held-out examples to report on. A quarter as many pick the best step."""
 
 
-class Comparing(Offline, WithSettings):
+class PreferenceOptions(Offline, WithSettings):
     loss: NameOrFunction | None = None
     """Your own loss on pairs, as file.py:function, in place of Bradley-Terry's."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
     """The chance that a label is the wrong way round."""
 
 
-class RewardOptions(Comparing):
+class RewardOptions(PreferenceOptions):
     """Train a Bradley-Terry reward model on preferences."""
 
     command = "reward"
@@ -70,7 +70,7 @@ class RewardOptions(Comparing):
     """The run folder. The same command again resumes the run in it."""
 
 
-class DPOOptions(Comparing):
+class DPOOptions(PreferenceOptions):
     """Train a language model directly on preferences, with no reward model."""
 
     command = "dpo"
@@ -83,7 +83,7 @@ class DPOOptions(Comparing):
     """ipo, or your own loss on pairs as file.py:function, in place of Bradley-Terry's."""
 
 
-class Online(Surrogate, LanguageTraining, Judging, Sampling):
+class Online(SurrogateOptions, LanguageTraining, RewardSourceOptions, SamplingOptions):
     steps: int = Field(100, ge=1)
     """Rollouts, each with its updates."""
     batch_size: int = Field(16, ge=1)
@@ -124,7 +124,7 @@ class Online(Surrogate, LanguageTraining, Judging, Sampling):
         return self
 
 
-class PPOOptions(Clipping, Online):
+class PPOOptions(ClippedGAEOptions, Online):
     """Train a language model against a reward with token-level PPO."""
 
     command = "ppo"
@@ -137,7 +137,7 @@ class PPOOptions(Clipping, Online):
     """How far a value may move on one rollout, or none."""
 
 
-class Grouped(Online):
+class GroupBaselineOptions(Online):
     batch_size: int = Field(8, ge=1)
     """Prompts in a rollout."""
     group_size: int = Field(4, ge=2)
@@ -146,7 +146,7 @@ class Grouped(Online):
     """Optimiser steps in each pass."""
 
 
-class GRPOOptions(Grouped):
+class GRPOOptions(GroupBaselineOptions):
     """Train a language model against a reward with GRPO, which needs no critic."""
 
     command = "grpo"
@@ -159,7 +159,7 @@ class GRPOOptions(Grouped):
     """paper divides by each group's spread and each reply's length, which biases it. unbiased does neither."""
 
 
-class RLOOOptions(Grouped):
+class RLOOOptions(GroupBaselineOptions):
     """Train a language model against a reward with RLOO: REINFORCE with a leave-one-out baseline."""
 
     command = "rloo"

@@ -9,7 +9,7 @@ from typing import Any
 from align import lm
 from align.errors import UserError
 from align.options import EvalOptions, PairsOptions
-from align.options.shared import Judging, listed
+from align.options.shared import RewardSourceOptions, listed
 from align.records import Example, Response, by_prompt
 from align.rewards.calls import Caller, Scored
 from align.rewards.function import FunctionReward
@@ -103,7 +103,7 @@ def _without_advantage(totals: Sequence[float | None], responses: Sequence[Respo
 
 
 def load_judges(
-    options: Judging,
+    options: RewardSourceOptions,
     hardware: Hardware,
     examples: Sequence[Example],
     functions: Sequence[UserFunction] = (),

@@ -10,7 +10,7 @@ import torch
 from align import lm
 from align.data import Renderer, SkippedRows
 from align.errors import UserError, suggest
-from align.options.shared import Rendering
+from align.options.shared import TemplateOptions
 from align.records import Example, Group, Reply, Response, by_prompt
 from align.stored.pretrained import Pretrained
 from align.system.hardware import Hardware
@@ -29,7 +29,7 @@ class ModelReward:
         self.pretrained, self.config = pretrained, pretrained.config.get_text_config()
         self.name, self.labelled = Path(pretrained.name).name, pretrained.config.num_labels > 1
         self.model = (trunk and lm.scorer_on(trunk, pretrained)) or lm.load_scorer(pretrained, hardware)
-        self.renderer = Renderer(pretrained, Rendering(template_date=template_date), for_scorer=True)
+        self.renderer = Renderer(pretrained, TemplateOptions(template_date=template_date), for_scorer=True)
         self.model.text_pairs = self.renderer.text_pairs is not None
         self.label = _label_index(pretrained, label) if self.labelled else 0
         self._told_of_cuts = False

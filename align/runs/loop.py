@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from align.errors import OverBudget, RewardFailed, RewardInterrupted, UserError
-from align.options.shared import Learning
+from align.options.shared import LearnerOptions
 from align.records import Metrics
 from align.runs.checkpoints import Checkpoints
 from align.runs.folder import RunFolder
@@ -27,7 +27,7 @@ from align.system.watchdog import watching
 SHOWN = ("reward", "kl", "return", "loss", "accuracy")
 REVIEW_SECONDS, REVIEW_COST = 30, 100  # the least time between two looks at a run: in seconds, and in looks
 
-Kind = TypeVar("Kind", bound=Learning)
+Kind = TypeVar("Kind", bound=LearnerOptions)
 Review = Callable[[Path, Metrics], list[Metrics]]  # from a folder and its summary to the verdict; it writes the page
 
 
@@ -92,7 +92,7 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
     return folder.summary
 
 
-def _run(learner: Learner, folder: RunFolder, options: Learning, review: Review) -> None:
+def _run(learner: Learner, folder: RunFolder, options: LearnerOptions, review: Review) -> None:
     plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
 
     def allow_mending(allowed: bool) -> None:
@@ -113,7 +113,7 @@ def _run(learner: Learner, folder: RunFolder, options: Learning, review: Review)
 
 
 class _Loop:
-    def __init__(self, learner: Learner, folder: RunFolder, options: Learning, review: Review) -> None:
+    def __init__(self, learner: Learner, folder: RunFolder, options: LearnerOptions, review: Review) -> None:
         self.learner, self.folder, self.options, self.review = learner, folder, options, processes.on_main(review)
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         state, self.progress = self.checkpoints.load()

@@ -8,7 +8,7 @@ from typing import Any
 
 from align.errors import UserError, first_line
 from align.options import as_recipe
-from align.options.shared import Learning
+from align.options.shared import LearnerOptions
 from align.records import Metrics
 from align.system import processes
 from align.system.terminal import say
@@ -16,7 +16,7 @@ from align.system.terminal import say
 PROJECT = "align"
 
 
-def check_installed(options: Learning) -> None:
+def check_installed(options: LearnerOptions) -> None:
     """Accelerate would drop a missing one without a word."""
     for name in options.track:
         if find_spec(name) is None or not find_spec(name).origin:  # type: ignore[union-attr]
@@ -24,7 +24,7 @@ def check_installed(options: Learning) -> None:
 
 
 @contextmanager
-def tracking(options: Learning) -> Iterator[Callable[[int, Metrics], None]]:
+def tracking(options: LearnerOptions) -> Iterator[Callable[[int, Metrics], None]]:
     """Yields the function that sends a step's numbers to every tracker."""
     trackers: list[Any] = []
     failed = set()

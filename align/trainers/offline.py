@@ -12,7 +12,7 @@ from align import data, lm
 from align.data.layouts.layout import RequiredContent
 from align.evaluation import PairBatch, judge_reward_model
 from align.objectives import PairObjective
-from align.options.training import Comparing, Offline
+from align.options.training import Offline, PreferenceOptions
 from align.records import Example, Group, Metrics
 from align.trainers.base import Trainer
 
@@ -44,7 +44,7 @@ class PairTrainer(OfflineTrainer, ABC):
 
     wanted: lm.Wanted
 
-    def __init__(self, options: Comparing) -> None:
+    def __init__(self, options: PreferenceOptions) -> None:
         self.objective = PairObjective(options)
         super().__init__(options)
         self.renderer = data.Renderer(self.pretrained, self.options, for_scorer=self.wanted == "scores")

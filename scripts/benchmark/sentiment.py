@@ -112,7 +112,7 @@ if __name__ == "__main__":
     if job == "methods":
         methods(task)
     else:
-        from align.options.shared import Engine
+        from align.options.shared import DeviceOptions
         from align.system.hardware import Hardware
 
-        race(task, Path(peers), "bf16" if Hardware.of(Engine()).dtype.itemsize == 2 else "fp32")
+        race(task, Path(peers), "bf16" if Hardware.of(DeviceOptions()).dtype.itemsize == 2 else "fp32")

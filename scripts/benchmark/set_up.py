@@ -21,7 +21,7 @@ import transformers
 import yaml
 from workloads import PREPARING, ROOT, USING, WIDE, recipe
 
-from align.options.shared import Engine
+from align.options.shared import DeviceOptions
 from align.system.hardware import Hardware
 from align.system.products import product
 
@@ -130,7 +130,7 @@ def main(workload: str, data: str, name: str, *changes: str) -> None:
         Path(name),
         recipe(workload) | {k: yaml.safe_load(v) for k, v in (each.split("=") for each in changes)},
     )
-    hardware = Hardware.of(Engine(precision=work.get("precision", "auto")))
+    hardware = Hardware.of(DeviceOptions(precision=work.get("precision", "auto")))
     peers = {"precision": "bf16" if hardware.dtype == torch.bfloat16 else "fp32"}
     if data in tiny.REAL_SHAPES:
         work["model"] = str(tiny.write_real_shape(folder / "model", data))

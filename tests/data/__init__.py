@@ -1,13 +1,13 @@
 from pathlib import Path
 
 from align import data
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 
 INPUTS = Path(__file__).parent / "inputs"
 
 
 def read(source, need="anything", **given):
-    options = Reading(data=source, **given)
+    options = DatasetOptions(data=source, **given)
     skipped = data.SkippedRows(options.skip_bad_rows)
     found = data.read(options.data, options, need, skipped)
     skipped.check()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import align
 from align import UserError, data
 from align.options import PPOOptions, RewardOptions
-from align.options.shared import Rendering
+from align.options.shared import TemplateOptions
 from align.records import Example, Reply
 from align.stored.pretrained import Pretrained
 from align.trainers import PPOTrainer
@@ -29,7 +29,7 @@ THINKING = (
 
 
 def renderer(folder, for_scorer=False, **options):
-    return data.Renderer(Pretrained.find(str(folder)), Rendering(**options), for_scorer)
+    return data.Renderer(Pretrained.find(str(folder)), TemplateOptions(**options), for_scorer)
 
 
 def group(made, prompt, *replies, limit=256, **columns):

@@ -15,7 +15,7 @@ import align
 from align import UserError, data
 from align.data.rendering.imitation import DemonstrationRenderer
 from align.data.skipped import BadRow
-from align.options.shared import Rendering
+from align.options.shared import TemplateOptions
 from align.records import Example
 from align.stored.pretrained import Pretrained
 from tests import tiny
@@ -35,7 +35,7 @@ def result(text):
 
 
 def load(folder, **options):
-    return DemonstrationRenderer(Pretrained.find(str(folder)), Rendering(**options), all_turns=True)
+    return DemonstrationRenderer(Pretrained.find(str(folder)), TemplateOptions(**options), all_turns=True)
 
 
 @pytest.fixture(scope="module")

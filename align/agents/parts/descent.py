@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from align.errors import UserError
-from align.options.agents import Neural
+from align.options.agents import NetworkOptions
 from align.system.torch_private import adam_step, flatten
 
 
 class Descent:
     """Adam, with clipping. The weights become views of one vector, so that a step is only a few calls."""
 
-    def __init__(self, parameters: Iterable[Tensor], options: Neural) -> None:
+    def __init__(self, parameters: Iterable[Tensor], options: NetworkOptions) -> None:
         self.parameters, self.options = list(parameters), options
 
     @cached_property

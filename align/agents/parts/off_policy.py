@@ -13,7 +13,7 @@ from torch import Tensor
 from align.agents.parts.agent import Agent
 from align.agents.parts.environments import Transitions
 from align.agents.parts.replay import Replay
-from align.options.agents import Exploring, OffPolicy
+from align.options.agents import EpsilonGreedyOptions, OffPolicy
 from align.records import Metrics
 
 LONGEST_STRETCH = 1000  # steps between two lines of metrics, and two chances of a checkpoint
@@ -22,7 +22,7 @@ DRAWN_AT_ONCE = 2**18  # numbers of observations
 Kind = TypeVar("Kind", bound=OffPolicy)
 
 
-def epsilon(options: Exploring, elapsed: float) -> float:
+def epsilon(options: EpsilonGreedyOptions, elapsed: float) -> float:
     """The chance of a random action once this share of the run has passed. It falls in a line from 1."""
     return max(options.epsilon, 1 - (1 - options.epsilon) * elapsed / options.explore)
 

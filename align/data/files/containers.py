@@ -13,7 +13,7 @@ from align.data.files.json_rows import json_rows, looks_like_json
 from align.data.files.tables import Rows
 from align.data.files.workbooks import workbook_rows
 from align.errors import UserError, first_line
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 from align.system.text_files import as_lines
 
 JSON = {".json", ".jsonl", ".ndjson"}
@@ -29,7 +29,7 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, options: Reading) -> Rows:
+def read_file(path: Path, options: DatasetOptions) -> Rows:
     try:
         if suffix(path) in WORKBOOKS:
             yield from workbook_rows(path, options)
@@ -55,7 +55,7 @@ def _parquet_rows(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is not a Parquet file that can be read: {first_line(error)}") from error
 
 
-def _text_rows(path: Path, options: Reading) -> Rows:
+def _text_rows(path: Path, options: DatasetOptions) -> Rows:
     text = _open_text(path)
     head = list(islice(text, HEAD_LINES))
     lines = chain(head, text)

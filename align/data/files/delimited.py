@@ -9,13 +9,13 @@ from itertools import islice
 from align.data.files.tables import HEAD_ROWS, Grid, Rows, known_names, with_header
 from align.data.limits import MAX_CHARACTERS, TOO_LARGE
 from align.data.skipped import BadRow
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"
 
 
-def has_header(head: list[str], options: Reading) -> bool:
+def has_header(head: list[str], options: DatasetOptions) -> bool:
     """Whether a text file is really a table, as Excel's "Text (tab delimited)" is."""
     for separator in SEPARATORS:
         rows = [cells for cells in _peek(head, separator) if cells]
@@ -25,7 +25,7 @@ def has_header(head: list[str], options: Reading) -> bool:
     return False
 
 
-def delimited_rows(file: str, head: list[str], lines: Iterable[str], options: Reading) -> Rows:
+def delimited_rows(file: str, head: list[str], lines: Iterable[str], options: DatasetOptions) -> Rows:
     def header(separator: str) -> list[str]:
         return max(_peek(head, separator), key=lambda cells: known_names(cells, options), default=[])
 

@@ -9,7 +9,7 @@ from typing import Any
 from align.data.files.containers import SUFFIXES, read_file, suffix
 from align.data.files.tables import Rows
 from align.errors import UserError, first_line, suggest
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 from align.system.terminal import say
 
 TRAINING = ("train",)
@@ -24,7 +24,7 @@ class Table:
     rows: Rows
 
 
-def tables(source: Any, options: Reading, splits: Sequence[str]) -> Iterator[Table]:
+def tables(source: Any, options: DatasetOptions, splits: Sequence[str]) -> Iterator[Table]:
     """`splits` are the ones to take, in order of preference, from a source that has several and names none."""
     if isinstance(source, str):
         yield from _named(source, options, splits)
@@ -35,7 +35,7 @@ def tables(source: Any, options: Reading, splits: Sequence[str]) -> Iterator[Tab
         yield _in_memory("data", source, None, splits)
 
 
-def _named(name: str, options: Reading, splits: Sequence[str]) -> Iterator[Table]:
+def _named(name: str, options: DatasetOptions, splits: Sequence[str]) -> Iterator[Table]:
     base, _, split = name.rpartition(":")
     if Path(name).exists() or len(base) < 2 or not re.fullmatch(r"[\w.-]+", split):  # one letter is a drive
         base, split = name, ""

@@ -13,7 +13,7 @@ from align.data.files.headers import is_header
 from align.data.layouts.columns import KNOWN, NO_COLUMN, ROLES, column_name, position, split_path
 from align.data.skipped import BadRow
 from align.errors import UserError
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 from align.system.terminal import say
 
 Rows = Iterator[tuple[int, Any]]  # a row's number, and its fields or the BadRow that it is
@@ -26,7 +26,7 @@ class ErrorCell(str):
     """A formula's error, such as #N/A, where a value should be."""
 
 
-def known_names(cells: Sequence[str], options: Reading) -> int:
+def known_names(cells: Sequence[str], options: DatasetOptions) -> int:
     """How many of these cells name columns that we know, or that --columns gives. Alone, only a prompt's counts."""
     names = {column_name(cell) for cell in cells if cell.strip() and len(cell) < 100}
     known = KNOWN if sum(bool(cell.strip()) for cell in cells) > 1 else ROLES["prompt"]
@@ -34,19 +34,19 @@ def known_names(cells: Sequence[str], options: Reading) -> int:
     return len(names & {*known, *map(column_name, given)})
 
 
-def _given(options: Reading) -> list[str]:
+def _given(options: DatasetOptions) -> list[str]:
     """The names, positions and paths in --columns."""
     names = [name for names in options.columns.values() for name in str(names).split("+")]
     return [name for name in names if column_name(name) != NO_COLUMN]
 
 
-def _names_its_role(cells: Sequence[str], options: Reading) -> bool:
+def _names_its_role(cells: Sequence[str], options: DatasetOptions) -> bool:
     """Whether the cell at some position in --columns is a name for that very field."""
     places = {column_name(role): position(place) or 0 for role, place in options.columns.items()}
     return any(0 < n <= len(cells) and column_name(cells[n - 1]) in ROLES.get(role, ()) for role, n in places.items())
 
 
-def _starts_with_header(file: str, number: int, rows: list[Sequence[str]], options: Reading) -> bool:
+def _starts_with_header(file: str, number: int, rows: list[Sequence[str]], options: DatasetOptions) -> bool:
     """For a table that is read by position, and whose first row, `number`, has no names that we know."""
     first, *below = rows
     places = sorted({(position(split_path(name)[0]) or 0) - 1 for name in _given(options)} & set(range(len(first))))
@@ -67,7 +67,7 @@ def _starts_with_header(file: str, number: int, rows: list[Sequence[str]], optio
     return found
 
 
-def with_header(file: str, grid: Grid, options: Reading) -> Rows:
+def with_header(file: str, grid: Grid, options: DatasetOptions) -> Rows:
     grid = ((number, cells) for number, cells in grid if isinstance(cells, BadRow) or any(map(str.strip, cells)))
     head = list(islice(grid, HEAD_ROWS))
     sound = [(place, cells) for place, (_, cells) in enumerate(head) if not isinstance(cells, BadRow)]

@@ -8,10 +8,10 @@ from python_calamine import CalamineError, CalamineWorkbook, CellError
 
 from align.data.files.tables import HEAD_ROWS, ErrorCell, Rows, known_names, with_header
 from align.errors import UserError, first_line, suggest
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 
 
-def workbook_rows(path: Path, options: Reading) -> Rows:
+def workbook_rows(path: Path, options: DatasetOptions) -> Rows:
     try:
         with CalamineWorkbook.from_path(path) as book:
             names = _pick_sheet(path, book.sheet_names, options.sheet)

@@ -10,7 +10,7 @@ from align.data.layouts.conversations import decoded
 from align.data.layouts.layout import Row
 from align.data.skipped import BadRow
 from align.errors import UserError, suggest
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 
 TYPO = 0.8  # a name that is this like a role is a slip, and not a name for reward functions
 
@@ -29,7 +29,7 @@ class ColumnMapping:
         return kept | {name: value for name, value in found.items() if value is not None}
 
 
-def column_mapping(file: str, rows: list[Row], options: Reading) -> ColumnMapping:
+def column_mapping(file: str, rows: list[Row], options: DatasetOptions) -> ColumnMapping:
     """`rows` are the table's first ones. Only `winner` may have several columns, joined by +."""
     mapping = ColumnMapping()
     for given, wanted in options.columns.items():

@@ -15,14 +15,14 @@ from align.data.layouts.rows import to_example
 from align.data.layouts.verdicts import AmbiguousWinner, names_a_side
 from align.data.skipped import BadRow
 from align.errors import UserError
-from align.options.shared import Reading
+from align.options.shared import DatasetOptions
 
 MAX_PATHS = 1000  # that are looked at
 
 Paths = dict[str, list[str]]  # by a field's own name, the dotted paths to it
 
 
-def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> str | None:
+def advice_on_nested_fields(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> str | None:
     """A message that ends in the command that reads the table, if there is one. It has been tried on these rows."""
     with suppress(UserError):
         found = _columns_with_paths(file, rows, options, need)
@@ -33,7 +33,7 @@ def advice_on_nested_fields(file: str, rows: list[Row], options: Reading, need: 
     return None
 
 
-def _columns_with_paths(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> dict[str, Any]:
+def _columns_with_paths(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> dict[str, Any]:
     """Recognise the table as if its inner fields were columns, and give the paths of those that the layout uses."""
     paths = _inner_fields(rows)
     values = {name: [value_at(row, each[0].split(".")) for row in rows] for name, each in paths.items()}
@@ -85,11 +85,11 @@ def _names_winners(column: list[Any]) -> bool:
     return bool(votes) and all(map(names_a_side, votes))
 
 
-def _layout(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> Layout:
+def _layout(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> Layout:
     return recognise(file, rows, column_mapping(file, rows, options), options.winner_values, need)
 
 
-def _reads(file: str, rows: list[Row], options: Reading, need: RequiredContent) -> bool:
+def _reads(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> bool:
     """Whether any of the rows is sound when it is read in this way."""
     layout, mapping = _layout(file, rows, options, need), column_mapping(file, rows, options)
     for row in rows:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from align.data.rendering.renderer import Renderer
 from align.data.rendering.templates import ReplyText, is_trained
 from align.data.skipped import BadRow
-from align.options.shared import Rendering
+from align.options.shared import TemplateOptions
 from align.records import Example, Group, Reply, as_messages
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class DemonstrationRenderer(Renderer):
     """The reply starts at the assistant's first trained turn, and a plain continuation ends with the stop token."""
 
-    def __init__(self, pretrained: "Pretrained", options: Rendering, all_turns: bool) -> None:
+    def __init__(self, pretrained: "Pretrained", options: TemplateOptions, all_turns: bool) -> None:
         super().__init__(pretrained, options)
         self.all_turns = all_turns
 

@@ -22,7 +22,7 @@ from align.data.rendering.text_pairs import TextPairs, reads_text_pairs
 from align.data.rendering.tokenising import Tokenising
 from align.data.skipped import BadRow, Unusable
 from align.errors import UserError, refuse_newer_format
-from align.options.shared import Rendering
+from align.options.shared import TemplateOptions
 from align.records import Example, Group, Ids, Reply, Response, as_messages
 from align.system import processes
 from align.system.prefixes import shared_length
@@ -44,8 +44,10 @@ class Renderer:
     A renderer `for_scorer` shows only final answers, and closes each text as a classifier's tokenizer would.
     """
 
-    def __init__(self, pretrained: "Pretrained", options: Rendering | None = None, for_scorer: bool = False) -> None:
-        options, saved = options or Rendering(), _saved_settings(pretrained)
+    def __init__(
+        self, pretrained: "Pretrained", options: TemplateOptions | None = None, for_scorer: bool = False
+    ) -> None:
+        options, saved = options or TemplateOptions(), _saved_settings(pretrained)
         self.name, self.for_scorer, self.tokenizer = pretrained.name, for_scorer, pretrained.tokenizer()
         self.system = saved.get("system") if options.system is None else options.system
         self.template_options = saved.get("template_options", {}) | options.template_options
