@@ -114,24 +114,24 @@ class Resumable(Options):
     """Discard the run in --out and begin afresh."""
 
 
-class Training(Seeded, Resumable):
+class CheckpointOptions(Seeded, Resumable):
     checkpoint_minutes: float = Field(10.0, ge=0)
     """Minutes between checkpoints."""
 
 
-class Learning(Training):
+class LearnerOptions(CheckpointOptions):
     track: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], Commas] = []
     """Also send metrics to tensorboard, wandb or mlflow, separated by commas."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between the evaluations that pick the best step. Default: a tenth of the run, and not too few."""
 
 
-class Loading(Options):
+class RemoteCodeOptions(Options):
     trust_remote_code: bool = False
     """Run the Python code that a model ships. Without this, nothing that is loaded can run code."""
 
 
-class Engine(Loading):
+class DeviceOptions(RemoteCodeOptions):
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a CUDA GPU where there is one."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
@@ -142,7 +142,7 @@ class Engine(Loading):
     """Replay each decoding step as one CUDA graph. It has been tried on Llama models alone."""
 
 
-class Reading(Options):
+class DatasetOptions(Options):
     data: Source
     """Files, a folder or a hub dataset. NAME:SPLIT picks a split."""
     columns: Settings = {}
@@ -157,7 +157,7 @@ class Reading(Options):
     """Count broken rows and go on without them."""
 
 
-class Rendering(Options):
+class TemplateOptions(Options):
     max_length: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its reply. Longer conversations lose their oldest turns."""
     system: str | None = None
@@ -168,7 +168,7 @@ class Rendering(Options):
     """The day that a chat template takes for today, as 2027-01-31. Default: the day on which the run began."""
 
 
-class Speaking(Seeded, Engine, Rendering):
+class GenerationOptions(Seeded, DeviceOptions, TemplateOptions):
     model: Name
     """The causal language model: a hub name, a model folder or a run folder."""
     max_new_tokens: int = Field(512, ge=1)
@@ -179,7 +179,7 @@ class Speaking(Seeded, Engine, Rendering):
     """Strings that end a reply, and are left out of its text. \\n is a line end."""
 
 
-class Sampling(Speaking, Reading):
+class SamplingOptions(GenerationOptions, DatasetOptions):
     group_size: int = Field(1, ge=1)
     """Replies to each prompt."""
 
@@ -189,7 +189,7 @@ class WithSettings(Options):
     """Values that your functions may ask for by name, as name=value,name=value."""
 
 
-class Judging(WithSettings, Engine):
+class RewardSourceOptions(WithSettings, DeviceOptions):
     reward: Several
     """One or more of: a reward model or other sequence classifier, file.py:function, or builtin:NAME."""
     reward_weights: Annotated[
@@ -206,14 +206,14 @@ class Judging(WithSettings, Engine):
         return self
 
 
-class Writing(Options):
+class OutputOptions(Options):
     to: Place | None = None
     """The JSON Lines file to write. Without it, the rows go to standard output."""
     overwrite: bool = False
     """Replace --to if it exists."""
 
 
-class LanguageTraining(Learning, Engine, Rendering, Reading):
+class LanguageTraining(LearnerOptions, DeviceOptions, TemplateOptions, DatasetOptions):
     eval_data: Source = None
     """Held-out data, or none. Default: part of --data, picked by a hash of the prompt."""
     eval_fraction: float = Field(0.1, gt=0, lt=1)
@@ -234,21 +234,21 @@ class LanguageTraining(Learning, Engine, Rendering, Reading):
     """Print the memory that the run needs, and stop."""
 
 
-class Functions(WithSettings):
+class CustomLossOptions(WithSettings):
     loss: NameOrFunction | None = None
     """Your own policy loss, as file.py:function, in place of the clipped surrogate."""
     advantage: NameOrFunction | None = None
     """Your own advantages, as file.py:function, in place of the algorithm's."""
 
 
-class Surrogate(Functions):
+class SurrogateOptions(CustomLossOptions):
     clip: float = Field(0.2, gt=0)
     """How far from 1 the probability ratio may go and still earn anything."""
     entropy_coef: float = Field(0.0, ge=0)
     """Weight of the entropy bonus."""
 
 
-class Clipping(Surrogate):
+class ClippedGAEOptions(SurrogateOptions):
     value_coef: float = Field(1.0, ge=0)
     """Weight of the critic's loss."""
     gamma: float = Field(1.0, ge=0, le=1)
