@@ -8,6 +8,7 @@ import transformers
 
 from align import lm, trainers
 from align.options import COMMANDS
+from align.records import Group
 from align.stored.pretrained import Pretrained
 from align.system.hardware import Hardware
 
@@ -113,6 +114,18 @@ def policy(folder, trainable=False, **settings):
 
 def scorer(folder, trainable=False, **settings):
     return lm.load_scorer(Pretrained.find(str(folder)), hardware(**settings), trainable)
+
+
+def sample(model, prompts, replies, tokens, stop=lambda ids: False, **settings):
+    """Returns the replies under their prompts, and their log-probabilities."""
+    requests = [
+        lm.Request(prompt, lm.Key(0, "test", 0, number, reply), tokens, stop, **settings)
+        for number, prompt in enumerate(prompts)
+        for reply in range(replies)
+    ]
+    found = lm.sample(model, requests)
+    groups = [Group(prompt, tuple(found.replies[n * replies : (n + 1) * replies])) for n, prompt in enumerate(prompts)]
+    return groups, found.logp
 
 
 def stock(folder, kind=transformers.AutoModelForCausalLM):

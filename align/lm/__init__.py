@@ -8,6 +8,7 @@ from align.lm.budgets import tight_order
 from align.lm.model import Model, Outputs, Trunk, Wanted
 from align.lm.optimiser import Optimiser
 from align.lm.passes import Update, infer, update
+from align.lm.sampling.requests import Key, Request
 from align.lm.sampling.sampler import Samples, sample
 from align.lm.weights.adapters import scorer_on
 from align.lm.weights.loading import critic_from, load_policy, load_scorer, reference_for
@@ -15,9 +16,11 @@ from align.lm.weights.saving import save
 from align.lm.weights.sharding import place
 
 __all__ = [
+    "Key",
     "Model",
     "Optimiser",
     "Outputs",
+    "Request",
     "Samples",
     "Trunk",
     "Update",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from align.lm.backends.kernels import use_fast_layers
-from align.lm.backends.shortcuts import NeededRows
+from align.lm.backends import Backend, backend_for
+from align.lm.layouts.attention import Layout, Windows
 from align.lm.layouts.packed import Packed
 from align.lm.layouts.padded import Padded
 from align.lm.logprobs import OutputLayer, token_logprobs
@@ -44,27 +44,28 @@ class Trunk(nn.Module):
 
     def __init__(self, stock: Any, pretrained: Pretrained, hardware: Hardware) -> None:
         super().__init__()
-        use_fast_layers(stock.requires_grad_(False), hardware.device.type == "cpu")
-        if hardware.device.type == "cpu":
-            for weight in stock.parameters():
-                weight.data = weight.data.clone()
-        if not hardware.shard:
-            stock.to(hardware.device)
-        self.stock, self.pretrained, self.hardware = stock, pretrained, hardware
+        self.backend = backend_for(hardware)
+        self.backend.prepare(stock.requires_grad_(False))
+        self.stock = stock
+        self.pretrained = pretrained
+        self.hardware = hardware
         self.device: torch.device = stock.device
         self.dtype: torch.dtype = stock.dtype
         self.size: int = stock.num_parameters()
-        self.windows: tuple[int | None, ...] | None = None
-        self.far_logits = False  # they sit far from zero, where bf16 is coarse
-        self.needs_fp32 = False  # rounding its attention's keys to bf16 changes its results by much
-        self.needed: NeededRows | None = None
         self.sharded = False
-        self.untied: list[Tensor] = []  # another name for an output matrix that is also the embedding, if it trains
+
+        # What the probe finds.
+        self.windows: Windows | None = None
+        self.large_logits = False  # they sit far from zero, where bf16 is coarse
+        self.needs_fp32 = False  # rounding its attention's keys to bf16 changes its results by much
+
+        # An output matrix that is also the embedding is trained under a second name, which the optimiser makes.
+        self.output_alias: Tensor | None = None
         self.adapted: list[Any] = []  # peft's layers
-        self.active: str | None = None
+        self.active: str | None = None  # the adapter that they apply
 
     def forward(self, work: Callable[[], Result], adapter: str | None) -> Result:
-        """One role's backward pass must end before another's forward pass begins."""
+        """Do some work with this adapter. One role's backward pass must end before another's forward pass begins."""
         if adapter != self.active:
             self.activate(adapter)
         return work()
@@ -78,7 +79,7 @@ class Trunk(nn.Module):
         return [module for module in self.stock.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def recompute_activations(self) -> None:
-        """Gradient checkpointing. The stock switch does nothing in `eval()`."""
+        """Turn gradient checkpointing on. The stock switch does nothing in `eval()`."""
         for layer in self.layers():
             if not isinstance(layer.forward, partial):
                 layer.forward = partial(_checkpointed, layer.forward)
@@ -100,8 +101,11 @@ class Model(nn.Module):
     def __init__(self, trunk: Trunk, head: nn.Linear | None = None, adapter: str | None = None) -> None:
         super().__init__()
         self.backbone: Any = trunk.stock
-        self.trunk, self.head, self.adapter = trunk, head, adapter
-        self.micro_tokens, self.temperature = trunk.hardware.micro_tokens, 1.0
+        self.trunk = trunk
+        self.head = head
+        self.adapter = adapter
+        self.micro_tokens = trunk.hardware.micro_tokens
+        self.temperature = 1.0  # divides the logits in every pass
         self.text_pairs = False  # it is an encoder that takes the prompt and the reply as two segments
         self.trained: list[str] = []  # the names of its weights that an optimiser is to change
         self.eval()  # dropout is off for good: what is scored must be what was sampled
@@ -115,7 +119,11 @@ class Model(nn.Module):
         return self.trunk.device
 
     @property
-    def windows(self) -> tuple[int | None, ...] | None:
+    def backend(self) -> Backend:
+        return self.trunk.backend
+
+    @property
+    def windows(self) -> Windows | None:
         return self.trunk.windows
 
     @property
@@ -124,74 +132,78 @@ class Model(nn.Module):
         return self.windows is not None and self.trunk.dtype == torch.float32
 
     def forward(self, groups: Sequence[Group], wanted: Wanted, width: int | None = None) -> Outputs:
-        """One pass. Token results are padded to `width`, by default that of the longest reply."""
+        """Run one pass. Token results are padded to `width`, by default that of the longest reply."""
         return self.trunk(partial(self._pass, groups, wanted, width), self.adapter)
 
     def _pass(self, groups: Sequence[Group], wanted: Wanted, width: int | None) -> Outputs:
-        mask, cells, targets = _reply_tokens(groups, width, self.device)
+        tokens = _trained_tokens(groups, width, self.device)
         layout: Packed | Padded
         if self.windows is not None:
-            layout = Packed(groups, self.windows, self.device, whole=wanted == "scores")
+            layout = Packed(groups, self.windows, self.backend, self.device, with_last_tokens=wanted == "scores")
+            states = self.hidden(layout.ids, layout.positions, layout)
         else:
             layout = Padded(groups, getattr(self.config, "pad_token_id", None) or 0, self.device)
-        places = layout.last if wanted == "scores" else layout.before[cells[1]]
-        if isinstance(layout, Packed):
-            states = self.hidden(layout.ids, layout.positions, layout, places)[0]
-        else:
-            inputs = {"input_ids": layout.ids, "attention_mask": layout.mask, "use_cache": False}
-            if self.text_pairs and getattr(self.config, "type_vocab_size", 0) > 1:
-                inputs["token_type_ids"] = layout.segments
-            if self.head is not None:
-                states = self.backbone.base_model(**inputs)[0].flatten(0, 1)
-            else:
-                states = self.backbone(**inputs).logits
-                if wanted == "scores":
-                    return Outputs(mask, scores=states.float())
-                states = states.flatten(0, 1)
+            states = self._run_padded(layout)
 
-        def spread(values: Tensor) -> Tensor:
-            return values.new_zeros(mask.numel()).index_copy(0, cells[0], values).view(mask.shape)
+        if wanted == "scores":
+            if self.head is None:  # the stock model has pooled them
+                return Outputs(tokens.mask, scores=states.float())
+            last_states = states.flatten(0, 1).index_select(0, layout.last)
+            return Outputs(tokens.mask, scores=self.head(last_states.float()))
+        states = states.flatten(0, 1).index_select(0, layout.predictors[tokens.among_replies])
+        if self.head is not None:
+            return Outputs(tokens.mask, values=tokens.scatter(self.head(states.float())[:, 0]))
+        output = self.output_layer(self.temperature)
+        logp, entropy = token_logprobs(output, states, tokens.ids, with_entropy=wanted == "logp and entropy")
+        return Outputs(tokens.mask, logp=tokens.scatter(logp), entropy=tokens.scatter(entropy))
 
-        states = states.index_select(0, places)
-        if self.head is None:
-            logp, entropy = token_logprobs(self.output_layer(), states, targets, wanted == "logp and entropy")
-            return Outputs(mask, logp=spread(logp), entropy=spread(entropy))
-        scores = self.head(states.float())
-        return Outputs(mask, scores=scores) if wanted == "scores" else Outputs(mask, values=spread(scores[:, 0]))
-
-    def hidden(self, ids: Tensor, positions: Tensor, layout: object, places: Tensor | None = None) -> Tensor:
-        """With `places` in a single row, the states elsewhere mean nothing."""
-        if self.trunk.needed is not None:
-            self.trunk.needed.places = None if places is None else places.unique()
+    def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """Return the last layer's states, with attention as the layout has it."""
         return self.backbone.base_model(input_ids=ids, position_ids=positions, use_cache=False, layout=layout)[0]
 
-    def output_layer(self) -> OutputLayer:
-        temperature = self.temperature or 1.0  # greedy sampling needs only the order
+    def _run_padded(self, layout: Padded) -> Tensor:
+        """Return the hidden states if there is a head to read them, and otherwise the stock model's logits."""
+        inputs = {"input_ids": layout.ids, "attention_mask": layout.mask, "use_cache": False}
+        if self.text_pairs and getattr(self.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = layout.token_types
+        return self.backbone(**inputs).logits if self.head is None else self.backbone.base_model(**inputs)[0]
+
+    def output_layer(self, temperature: float) -> OutputLayer:
+        temperature = temperature or 1.0  # greedy sampling needs only the order
         if self.windows is None:
-            return OutputLayer(temperature=temperature)
+            return OutputLayer(self.backend, temperature=temperature)
         linear, config = self.backbone.get_output_embeddings(), self.config
-        weight, cap = next(iter(self.trunk.untied), linear.weight), getattr(config, "final_logit_softcapping", None)
-        centred = self.trunk.far_logits and cap is None and weight.dtype != torch.float32
+        weight = linear.weight if self.trunk.output_alias is None else self.trunk.output_alias
+        cap = getattr(config, "final_logit_softcapping", None)
+        centred = self.trunk.large_logits and cap is None and weight.dtype != torch.float32
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return OutputLayer(weight, linear.bias, scale, cap, temperature, centred)
+        return OutputLayer(self.backend, weight, linear.bias, scale, cap, temperature, centred)
 
 
 def longest_reply(groups: Sequence[Group]) -> int:
     return max(len(reply.ids) for group in groups for reply in group.replies)
 
 
-def _reply_tokens(groups: Sequence[Group], width: int | None, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The mask of trained tokens; their places in it, and among all the replies' tokens; and their ids.
+class _TrainedTokens(NamedTuple):
+    mask: Tensor  # [replies, tokens]
+    in_mask: Tensor  # the index of each in the flattened mask
+    among_replies: Tensor  # its index among all the replies' tokens, end to end
+    ids: Tensor
 
-    All come from lengths, never from a token's id.
-    """
+    def scatter(self, values: Tensor) -> Tensor:
+        """Put a value for each of them in its place in [replies, tokens]."""
+        return values.new_zeros(self.mask.numel()).index_copy(0, self.in_mask, values).view(self.mask.shape)
+
+
+def _trained_tokens(groups: Sequence[Group], width: int | None, device: torch.device) -> _TrainedTokens:
+    """Find them from lengths and marks, and never from a token's id."""
     replies = [reply for group in groups for reply in group.replies]
     present = np.arange(width or longest_reply(groups)) < np.array([[len(reply.ids)] for reply in replies])
     trained = present.copy()
     for row, reply in zip(trained, replies, strict=True):
         if reply.trained is not None:
             row[: len(reply.ids)] = reply.trained
-    places = np.stack([np.flatnonzero(trained), np.flatnonzero(trained[present])])
-    targets = np.array([token for reply in replies for token in reply.ids], dtype=np.int64)[places[1]]
-    mask, cells, ids = (torch.from_numpy(array).to(device) for array in (trained, places, targets))
-    return mask, cells, ids
+    among_replies = np.flatnonzero(trained[present])
+    ids = np.array([token for reply in replies for token in reply.ids], dtype=np.int64)[among_replies]
+    arrays = trained, np.flatnonzero(trained), among_replies, ids
+    return _TrainedTokens(*(torch.from_numpy(array).to(device) for array in arrays))

@@ -10,9 +10,9 @@ from align.errors import UserError
 from align.lm.model import Model
 from align.lm.weights.sharding import is_sharded, local, part_of, whole
 from align.system import processes
+from align.system.torch_private import divide_gradients_by
 
 MAX_REJECTED = 5  # steps in a row that are not finite, before the run stops
-CACHED = 2**18  # numbers: a CPU adds bf16 to fp32 through a copy, which should stay in its cache
 
 
 class Optimiser:
@@ -22,10 +22,12 @@ class Optimiser:
     """
 
     def __init__(self, model: Model, dtype: torch.dtype, max_grad_norm: float) -> None:
-        self.model, self.max_grad_norm, self.rejected = model, max_grad_norm, 0
+        self.model = model
+        self.max_grad_norm = max_grad_norm
+        self.rejected = 0  # steps in a row that were not finite
         self._weights = {name: model.get_parameter(name) for name in model.trained}
         self.masters: dict[str, Tensor] = {}  # or this process's part of each
-        self._lowered: dict[Tensor, Tensor] = {}  # a weight in low precision, and its master
+        self._master_of: dict[Tensor, Tensor] = {}  # of each weight that is in low precision
         in_head = set(model.head.parameters()) if model.head is not None else set()
         for name, weight in self._weights.items():
             if is_sharded(weight):
@@ -33,44 +35,49 @@ class Optimiser:
             elif dtype == torch.float32 or weight in in_head:
                 self.masters[name] = weight
             else:
-                self.masters[name] = self._lowered[weight] = weight.detach().float()
+                self.masters[name] = self._master_of[weight] = weight.detach().float()
                 weight.data = weight.data.to(dtype)
-                weight.requires_grad_(True).register_post_accumulate_grad_hook(partial(_collect, self.masters[name]))
-        self._lower_the_rest(dtype)
+                self._accumulate_in(self.masters[name], weight.requires_grad_(True))
+        self._cast_buffers(dtype)
 
         unsharded = [self.masters[name] for name, weight in self._weights.items() if not is_sharded(weight)]
         sizes = [master.numel() for master in unsharded]
         self._gradients = torch.zeros(sum(sizes), device=model.device)
         for master, gradient in zip(unsharded, self._gradients.split(sizes), strict=True):
             master.grad = gradient.view_as(master)
-        self._take_embedding_gradients_by_row()
+        if model.backend.sparse_embedding_gradients:
+            self._use_sparse_embedding_gradients()
         self._adam = torch.optim.AdamW(self.masters.values(), lr=0.0, weight_decay=0.0, fused=True)
         for master in self.masters.values():
             moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
             self._adam.state[master] = {"step": master.new_zeros(()), **moments}
 
-    def _lower_the_rest(self, dtype: torch.dtype) -> None:
+    def _accumulate_in(self, master: Tensor, weight: Tensor) -> None:
+        """Have each micro-batch's gradient of a low-precision weight added to its master's, in fp32."""
+        hook = partial(_add_gradient, master, self.model.backend.accumulation_numbers)
+        weight.register_post_accumulate_grad_hook(hook)
+
+    def _cast_buffers(self, dtype: torch.dtype) -> None:
         """Round the tables that are made at load, but not rotary frequencies."""
         trunk = self.model.trunk
-        trunk.dtype, stored = dtype, trunk.stock.state_dict().keys()
+        trunk.dtype = dtype
+        stored = trunk.stock.state_dict().keys()
         for name, table in trunk.stock.named_buffers():
             if name not in stored and "freq" not in name and table.is_floating_point():
                 table.data = table.data.to(dtype)
 
-    def _take_embedding_gradients_by_row(self) -> None:
-        """Or each pass would fill a matrix with zeros for the sake of a few rows. A GPU does that in no time."""
+    def _use_sparse_embedding_gradients(self) -> None:
         trunk = self.model.trunk
         embedding, output = trunk.stock.get_input_embeddings(), trunk.stock.get_output_embeddings()
-        by_row = trunk.device.type == "cpu" and not trunk.sharded and isinstance(embedding, nn.Embedding)
-        if not (by_row and embedding.weight.requires_grad):
+        if trunk.sharded or not (isinstance(embedding, nn.Embedding) and embedding.weight.requires_grad):
             return
         embedding.sparse = True
         if output is not None and output.weight is embedding.weight:  # autograd would add the two in a third matrix
-            trunk.untied = [alias := output.weight.detach().requires_grad_()]
-            if output.weight in self._lowered:
-                alias.register_post_accumulate_grad_hook(partial(_collect, self._lowered[output.weight]))
+            trunk.output_alias = output.weight.detach().requires_grad_()
+            if output.weight in self._master_of:
+                self._accumulate_in(self._master_of[output.weight], trunk.output_alias)
             else:
-                alias.grad = output.weight.grad
+                trunk.output_alias.grad = output.weight.grad
 
     def set_rate(self, rate: float) -> None:
         self._adam.param_groups[0]["lr"] = rate
@@ -78,22 +85,21 @@ class Optimiser:
     @torch.no_grad()
     def step(self, loss: Tensor) -> tuple[float, bool]:
         """Clip and apply the gradients, if they and the loss are finite. Returns their norm, and whether they were."""
-        squares = _square(processes.add_up(self._gradients))
+        squares = _squared_norm(processes.add_up(self._gradients))
         if self.model.trunk.sharded:
             parts = torch.zeros_like(squares)
             for name, weight in self._weights.items():
                 if is_sharded(weight) and weight.grad is not None:
                     self.masters[name].grad = gradient = local(weight.grad)
-                    parts += _square(gradient)
+                    parts += _squared_norm(gradient)
             squares += processes.add_up(parts)
         norm = squares.sqrt()
         finite = bool(norm.isfinite() & loss.isfinite())
         self.rejected = 0 if finite else self.rejected + 1
         if finite:
-            # The fused kernel divides by this as it reads the gradients, which saves a pass over them.
-            self._adam.grad_scale = (norm / self.max_grad_norm).clamp(min=1.0)  # type: ignore[attr-defined]
+            divide_gradients_by(self._adam, (norm / self.max_grad_norm).clamp(min=1.0))
             self._adam.step()
-            self._lower()
+            self._copy_masters_to_model()
         self.discard()
         if self.rejected >= MAX_REJECTED:
             raise UserError(
@@ -114,7 +120,7 @@ class Optimiser:
             state = self._adam.state[master]
             root = (state["exp_avg_sq"] / (1 - second_decay**step)).sqrt_().add_(settings["eps"])
             master.addcdiv_(state["exp_avg"], root, value=share * settings["lr"] / (1 - first_decay**step))
-        self._lower()
+        self._copy_masters_to_model()
 
     def discard(self) -> None:
         self._gradients.zero_()
@@ -123,22 +129,22 @@ class Optimiser:
                 weight.grad = self.masters[name].grad = None
 
     @torch.no_grad()
-    def _lower(self) -> None:
-        for weight, master in self._lowered.items():
+    def _copy_masters_to_model(self) -> None:
+        for weight, master in self._master_of.items():
             weight.copy_(master)
 
     def weights(self) -> dict[str, Tensor]:
-        """The masters, whole. Every process must call this."""
+        """Return the masters, whole. Every process must call this."""
         return {name: whole(master.detach(), self._weights[name]) for name, master in self.masters.items()}
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         for name, master in self.masters.items():
             master.copy_(part_of(weights[name], self._weights[name]))
-        self._lower()
+        self._copy_masters_to_model()
 
     def state_dict(self) -> dict[str, Any]:
-        """By parameter name, and free of device, precision and the number of processes."""
+        """Return the state by parameter name, free of device, precision and the number of processes."""
         adam = {
             name: {
                 key: value if key == "step" else whole(value, self._weights[name])
@@ -157,17 +163,17 @@ class Optimiser:
                 value.copy_(saved[key] if key == "step" else part_of(saved[key], self._weights[name]))
 
 
-def _collect(master: Any, weight: Any) -> None:
-    """Micro-batches add up in fp32."""
-    total, gradient, weight.grad = master.grad, weight.grad, None
+def _add_gradient(master: Any, numbers_at_once: int, weight: Any) -> None:
+    total, gradient = master.grad, weight.grad
+    weight.grad = None
     if gradient.is_sparse:
         total.add_(gradient.float())
         return
-    size = CACHED if total.is_cpu else total.numel()
+    size = min(numbers_at_once, total.numel())
     for sums, part in zip(total.view(-1).split(size), gradient.reshape(-1).split(size), strict=True):
         sums.add_(part)
 
 
-def _square(gradient: Tensor) -> Tensor:
-    """In parts: one fp32 sum over a whole model would lose its small terms."""
+def _squared_norm(gradient: Tensor) -> Tensor:
+    """Add the squares up in parts, since one fp32 sum over a whole model would lose its small terms."""
     return torch.stack([part.dot(part) for part in gradient.reshape(-1).split(2**22)]).sum()

@@ -30,6 +30,7 @@ class Update:
 
 @torch.no_grad()
 def infer(model: Model, groups: Sequence[Group], wanted: Wanted, width: int | None = None) -> Outputs:
+    """Return the outputs for every reply, with no gradient."""
     width = width or longest_reply(groups)
 
     def passes() -> list[Outputs]:
@@ -52,32 +53,40 @@ def update(
     width: int | None = None,
     allowed: Callable[[Outputs], bool] = lambda _: True,
 ) -> Update:
-    """One optimiser step on the mean loss, whatever the micro-batches and processes.
+    """Take one optimiser step on the mean loss, whatever the micro-batches and processes.
 
     `loss` gets a micro-batch's outputs and its rows among all the replies, and returns a value a token. Given the
     number of `comparisons` in all, it returns a value for each of those, and no group is split.
     `allowed` is asked once the passes are done, and can call the step off.
     """
-    model, width = optimiser.model, width or longest_reply(groups)
+    model = optimiser.model
+    width = width or longest_reply(groups)
+    keeps_logits = model.head is None and wanted != "scores"
     count = comparisons or sum(reply.trained_tokens for group in groups for reply in group.replies)
 
     def passes() -> tuple[Tensor, list[Outputs]]:
-        total, parts = torch.zeros((), device=model.device), []
-        batches, idle = _own_batches(model, groups, wanted.startswith("logp"), whole_groups=bool(comparisons))
+        total = torch.zeros((), device=model.device)
+        parts = []
+        batches, idle = _own_batches(model, groups, keeps_logits, whole_groups=bool(comparisons))
         for batch, rows in batches:
             outputs = model(batch, wanted, width)
             losses = loss(outputs, rows)
-            share = (losses if comparisons else losses.masked_fill(~outputs.mask, 0.0)).sum() / max(count, 1)
+            if not comparisons:
+                losses = losses.masked_fill(~outputs.mask, 0.0)
+            share = losses.sum() / max(count, 1)
             share.backward()
             total += share.detach()
             parts.append(Outputs(*(tensor.detach() for tensor in vars(outputs).values())))
         for _ in range(idle):
-            (getattr(model(IDLE, wanted), wanted.split()[0]).sum() * 0).backward()
+            outputs = model(IDLE, wanted)
+            result = next(tensor for tensor in (outputs.logp, outputs.values, outputs.scores) if tensor.requires_grad)
+            (result.sum() * 0).backward()
         return total, parts
 
     with repeatable(model.device):
         total, parts = within_memory(model, passes, undo=optimiser.discard)
-    total, outputs = processes.add_up(total), _joined(parts, model.device)
+    total = processes.add_up(total)
+    outputs = _joined(parts, model.device)
     if not allowed(outputs):
         optimiser.discard()
         return Update(float(total), math.nan, "called off", outputs)
@@ -88,14 +97,16 @@ def update(
 def _own_batches(
     model: Model, groups: Sequence[Group], keeps_logits: bool = False, whole_groups: bool = False
 ) -> tuple[list[tuple[list[Group], slice]], int]:
-    """This process's micro-batches, and the idle passes that it must add to them."""
+    """Return this process's micro-batches, and the idle passes that it must add to them."""
     own = processes.share([len(group.prompt) + sum(len(reply.ids) for reply in group.replies) for group in groups])
     first = sum(len(group.replies) for group in groups[: own.start])
     batches = list(micro_batches(model, groups[own], keeps_logits, whole_groups, first))
-    return batches, max(processes.gather(len(batches))) - len(batches) if model.trunk.sharded else 0
+    idle = max(processes.gather(len(batches))) - len(batches) if model.trunk.sharded else 0
+    return batches, idle
 
 
 def _joined(parts: list[Outputs], device: torch.device) -> Outputs:
+    """Concatenate the outputs of every process's micro-batches."""
     fields = [list(vars(part).values()) for part in parts]
     if processes.count() > 1:
         fields = [part for each in processes.gather([[x.cpu() for x in part] for part in fields]) for part in each]

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
-import numpy as np
 import torch
 
 from align import lm
 from align.data import Prompt, Renderer
 from align.records import Group, Ids, Response, last_said
-from align.system.seeds import generator
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,11 @@ class Replies:
         return [reply.ended for group in self.groups for reply in group.replies]
 
     def exact_logp(self, policy: lm.Model) -> torch.Tensor:
-        """As a training pass of the policy that sampled them would give them."""
+        """Return the log-probabilities as a training pass of the policy that sampled them would give them."""
         return self.logp if policy.samples_exactly else lm.infer(policy, self.groups, "logp").logp
 
     def rows(self, scores: Sequence[float | None]) -> list[dict[str, object]]:
-        """For samples.jsonl."""
+        """Return a row of samples.jsonl for each reply."""
         return [
             {"prompt": last_said(r.example.prompt, "user"), "response": r.reply, "reward": score, "ended": ended}
             for r, score, ended in zip(self.responses, scores, self.ended(), strict=True)
@@ -42,17 +41,22 @@ def draw_replies(
     first: int = 0,
     stop: Callable[[Ids], bool] | None = None,
 ) -> Replies:
-    """`shape` is the replies to a prompt and the most tokens in one.
+    """Sample at the temperature of the policy's passes. `shape` is the replies to a prompt, and the most tokens in one.
 
     Draws are keyed by `key` (seed, purpose, step) and by each prompt's number, counted from `first`.
     """
-    uniforms = [generator(*key, first + number).random(shape, dtype=np.float32) for number in range(len(prompts))]
-    samples = lm.sample(
-        policy, [prompt.ids for prompt in prompts], torch.from_numpy(np.stack(uniforms)), stop or renderer.stop
-    )
+    group_size, max_new_tokens = shape
+    requests = [
+        lm.Request(prompt.ids, lm.Key(*key, number, reply), max_new_tokens, stop or renderer.stop, policy.temperature)
+        for number, prompt in enumerate(prompts, first)
+        for reply in range(group_size)
+    ]
+    samples = lm.sample(policy, requests)
+    replies = iter(samples.replies)
+    groups = [Group(prompt.ids, tuple(islice(replies, group_size))) for prompt in prompts]
     responses = [
         renderer.response(prompt.example, prompt.ids, reply)
-        for prompt, group in zip(prompts, samples.groups, strict=True)
+        for prompt, group in zip(prompts, groups, strict=True)
         for reply in group.replies
     ]
-    return Replies(samples.groups, responses, samples.logp)
+    return Replies(groups, responses, samples.logp)

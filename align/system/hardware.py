@@ -13,7 +13,7 @@ from align.system import processes
 from align.system.torch_private import cpu_has_fast_bf16
 
 
-class Request(Protocol):
+class HardwareOptions(Protocol):
     """The options that say where and how to run."""
 
     @property
@@ -36,7 +36,7 @@ class Hardware:
     auto_precision: bool = False  # a model that bf16 would spoil takes fp32
 
     @classmethod
-    def of(cls, options: Request) -> "Hardware":
+    def of(cls, options: HardwareOptions) -> "Hardware":
         device = pick_device(options.device)
         if processes.count() > 1:
             if device.index is not None:
@@ -44,11 +44,11 @@ class Hardware:
             device = processes.join().device if device.type == "cuda" else device
         bf16 = _fast_bf16(device) if options.precision == "auto" else options.precision == "bf16"
         tokens = options.micro_tokens or (1024 if device.type == "cpu" else 4096)
-        dtype, auto = torch.bfloat16 if bf16 else torch.float32, options.precision == "auto"
-        return cls(device, dtype, tokens, cuda_graphs=options.cuda_graphs, auto_precision=auto)
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        return cls(device, dtype, tokens, cuda_graphs=options.cuda_graphs, auto_precision=options.precision == "auto")
 
     def memory(self) -> int:
-        """The bytes that a run may use: what is free on a GPU, or this process's share of a machine's."""
+        """Return the bytes that a run may use: what is free on a GPU, or this process's share of a machine's."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         return psutil.virtual_memory().total // processes.on_this_machine()
@@ -56,7 +56,7 @@ class Hardware:
 
 @contextmanager
 def threads(count: int | None) -> Iterator[None]:
-    """The caller's number is put back."""
+    """Use this many threads within the block."""
     before = torch.get_num_threads()
     if count is None or count == before:
         yield
@@ -70,7 +70,7 @@ def threads(count: int | None) -> Iterator[None]:
 
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
-    """A GPU would add up in the order that its threads finish, and a resumed run would drift from an unbroken one."""
+    """Use deterministic kernels within the block, or on a GPU a resumed run would drift from an unbroken one."""
     if device.type != "cuda":
         yield
         return
@@ -87,15 +87,17 @@ def repeatable(device: torch.device) -> Iterator[None]:
 
 def pick_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count()
-    known = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
-    name = ("cuda" if gpus else "cpu") if name.lower() == "auto" else name.lower()
+    known = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
     if name not in known:
         raise UserError(f"--device {name} is not here. This machine has: {', '.join(known)}.")
     return torch.device(name)
 
 
 def _fast_bf16(device: torch.device) -> bool:
-    """Without instructions for it, bf16 is emulated at a tenth of fp32's speed or less."""
+    """Whether it has instructions for bf16. Without them, bf16 runs at a tenth of fp32's speed or less."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return cpu_has_fast_bf16()

@@ -1,59 +1,63 @@
 """Matrix products on a CPU, through oneDNN.
 
-torch gives those in fp32 to MKL, which on AMD's cores is half as fast. Those in bf16 it gives to oneDNN, which then
-rearranges the weights at every call. For the few rows of a decoding step, that takes as long as the arithmetic.
+torch gives fp32 products to MKL, which on AMD's cores with AVX-512 is half as fast. It gives bf16 products to oneDNN,
+which then repacks the weight at every call. For the few rows of a decoding step, that takes as long as the arithmetic.
 """
 
-import platform
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-USABLE = platform.machine().lower() in ("x86_64", "amd64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-LARGE = 2**21  # multiplications: below this, a call costs more than it saves
-LARGE_RESULT = 2**14  # numbers, for the same reason
-FEWEST_ARRANGED = 2**16  # weights, likewise
-ARRANGED_BYTES = 2**30  # the most that is copied of a model's layers, and again of its output matrix
+from align.system.torch_private import HAS_ONEDNN, onednn_has_bf16, onednn_linear, onednn_prepack
+
+# Below these sizes, a call to oneDNN costs more than it saves.
+FEWEST_MULTIPLICATIONS = 2**21
+FEWEST_OUTPUTS = 2**14
+FEWEST_PREPACKED_WEIGHTS = 2**16
+
+MOST_PREPACKED_BYTES = 2**30  # of a model's layers, and again of its output matrix
 
 
-def arrange(weight: Tensor) -> Tensor | None:
-    """A copy in the order that oneDNN reads, where that pays. It does not follow later changes to the weight."""
-    if not (USABLE and weight.is_cpu and weight.numel() >= FEWEST_ARRANGED and weight.nbytes <= ARRANGED_BYTES):
+def prepack(weight: Tensor) -> Tensor | None:
+    """Return a copy in the order that oneDNN reads, or None where that does not pay. It does not follow updates."""
+    if not (HAS_ONEDNN and weight.is_cpu):
         return None
-    if weight.dtype != torch.float32 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if weight.numel() < FEWEST_PREPACKED_WEIGHTS or weight.nbytes > MOST_PREPACKED_BYTES:
         return None
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
+    if weight.dtype != torch.float32 and not onednn_has_bf16():
+        return None
+    return onednn_prepack(weight.detach())
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
-    return x.numel() * weight.shape[0] >= LARGE and _takes(x, weight)
+def _is_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype == weight.dtype == torch.float32 and x.is_cpu and HAS_ONEDNN
 
 
-def _takes(x: Tensor, weight: Tensor) -> bool:
-    return x.dtype == weight.dtype == torch.float32 and x.is_cpu and USABLE
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return x.numel() * weight.shape[0] >= FEWEST_MULTIPLICATIONS and _is_cpu_fp32(x, weight)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, where no gradient is needed. The weight may be an arranged one."""
-    if weight.is_mkldnn or (_suits(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous())):
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    """Return x @ weight.T + bias, where no gradient is needed. The weight may be a prepacked one."""
+    if weight.is_mkldnn or (_suits_onednn(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous())):
+        return onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def rectified(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """relu(x @ weight.T + bias), where no gradient is needed. One pass over a large result, not three."""
-    if x.numel() // x.shape[-1] * weight.shape[0] >= LARGE_RESULT and _takes(x, weight):
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "relu", [], "")
+    """Return relu(x @ weight.T + bias), where no gradient is needed. A large result takes one pass, and not three."""
+    if x.numel() // x.shape[-1] * weight.shape[0] >= FEWEST_OUTPUTS and _is_cpu_fp32(x, weight):
+        return onednn_linear(x, weight, bias, "relu")
     return product(x, weight, bias).relu_()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias."""
-    if not _suits(x, weight):
+    """Return x @ weight.T + bias, with a gradient."""
+    if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
-    return (_Linear.apply if torch.is_grad_enabled() else product)(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -64,10 +68,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
-        for_x = linear(gradient, weight.T) if ctx.needs_input_grad[0] else None
-        for_weight = None
-        if ctx.needs_input_grad[1]:  # laid out as the weight is, or autograd would copy it
-            sides = rows.T, x.reshape(-1, weight.shape[1]).T
-            for_weight = linear(*sides) if weight.is_contiguous() else linear(*sides[::-1]).T
-        return for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        by_output = gradient.reshape(-1, gradient.shape[-1]).T
+        grad_x = linear(gradient, weight.T) if needs_x else None
+        grad_weight = None
+        if needs_weight:  # laid out as the weight is, or autograd would copy it
+            by_input = x.reshape(-1, weight.shape[1]).T
+            grad_weight = linear(by_output, by_input) if weight.is_contiguous() else linear(by_input, by_output).T
+        return grad_x, grad_weight, by_output.T.sum(0) if needs_bias else None

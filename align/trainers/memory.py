@@ -19,7 +19,7 @@ from align.stored.pretrained import Pretrained, loading
 from align.system import processes
 from align.system.functions import names_a_function
 from align.system.hardware import Hardware
-from align.system.products import ARRANGED_BYTES
+from align.system.products import MOST_PREPACKED_BYTES
 
 GIB = 2**30
 RUNTIME = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}  # Python and torch; or CUDA's context and workspaces
@@ -128,7 +128,7 @@ class Sizing:
         room, each = cache_size(config, hardware.micro_tokens, size)
         sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
         if hardware.device.type == "cpu":
-            sampling += sum(min(size * part, ARRANGED_BYTES) for part in (model.weights - matrix, matrix))
+            sampling += sum(min(size * part, MOST_PREPACKED_BYTES) for part in (model.weights - matrix, matrix))
         merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")
         return max(passes, sampling * isinstance(options, Online), merging)
 

@@ -31,14 +31,11 @@ def count_products(steps: list[float]) -> None:
             sizes[id(self)] = self.backbone.base_model.num_parameters(exclude_embeddings=True)
         sampling = ids.shape[1] == 1
         count(ids.numel(), sizes[id(self)] + sampling * self.config.vocab_size * self.config.hidden_size)
-        states, needed = hidden(self, ids, *rest), self.trunk.needed
-        if needed is not None and needed.places is not None:
-            count(len(needed.places) - ids.numel(), sum(w.numel() for w in self.trunk.layers()[-1].mlp.parameters()))
-        return states
+        return hidden(self, ids, *rest)
 
-    def counted_logprobs(layer: Any, states: Any, *rest: Any) -> Any:
+    def counted_logprobs(layer: Any, states: Any, *rest: Any, **keywords: Any) -> Any:
         count(len(states), layer.weight.numel())
-        return logprobs(layer, states, *rest)
+        return logprobs(layer, states, *rest, **keywords)
 
     def counted_step(self: Any) -> Any:
         steps.append(0.0)

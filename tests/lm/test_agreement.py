@@ -61,10 +61,9 @@ def test_log_probabilities_entropies_and_gradients(folder, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_greedy_replies_and_the_samplers_log_probabilities(folder, device):
     ours, stock = tiny.policy(folder, device=device), tiny.stock(folder)
-    ours.temperature = 0.0
     prompts = [group.prompt for group in GROUPS]
-    samples = lm.sample(ours, prompts, torch.zeros(3, 1, 12), stop=lambda ids: False)
-    for prompt, group, logp in zip(prompts, samples.groups, samples.logp, strict=True):
+    groups, sampled_logp = tiny.sample(ours, prompts, 1, 12, temperature=0.0)
+    for prompt, group, logp in zip(prompts, groups, sampled_logp, strict=True):
         ids = list(prompt)
         for _ in range(12):
             ids.append(int(stock(torch.tensor([ids])).logits[0, -1].argmax()))

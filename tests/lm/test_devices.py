@@ -1,13 +1,16 @@
 """The GPU path: what fake tensors and a CPU can show of it, and what runs where there is a GPU."""
 
+import math
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from align import lm
-from align.lm.layouts import probe, rectangles
-from align.lm.sampling import cache as decoding
-from align.lm.sampling import sampler
+from align.lm.backends import CPUBackend, CUDABackend
+from align.lm.sampling.cache import KVCache
+from align.lm.sampling.requests import rows_for
+from align.lm.sampling.turns import Turn
 from align.records import Group, Reply
 from align.system.products import linear
 from tests import tiny
@@ -21,12 +24,9 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 def on_a_fake_gpu(chat_model, monkeypatch):
     """Fake tensors refuse to mix devices, and have no values: so whatever would wait for the GPU raises.
 
-    A CPU build of torch cannot index even a fake CUDA tensor, so the meta device stands in, with CUDA's settings.
+    A CPU build of torch cannot index even a fake CUDA tensor, so the meta device stands in, with CUDA's back end.
     """
-    for settings in (rectangles.CALL_COST, decoding.COLUMNS_AHEAD, sampler.TOKENS_BETWEEN_LOOKS):
-        monkeypatch.setitem(settings, "meta", settings["cuda"])
-    monkeypatch.setattr(probe, "use_fast_rotary", lambda _: None)
-    monkeypatch.setattr(probe, "plain_last_block", lambda _: None)
+    monkeypatch.setattr("align.lm.model.backend_for", CUDABackend)
     model = tiny.policy(chat_model, dtype=torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         for module in model.modules():
@@ -43,8 +43,8 @@ def on_a_fake_gpu(chat_model, monkeypatch):
 
 
 def test_a_pass_stays_on_the_gpu_never_waits_for_it_and_attends_once_a_layer(on_a_fake_gpu, monkeypatch):
-    calls, attend = [], rectangles.attend
-    monkeypatch.setattr(rectangles, "attend", lambda layer, *rest: calls.append(layer.index) or attend(layer, *rest))
+    calls, attend = [], CUDABackend.attend
+    monkeypatch.setattr(CUDABackend, "attend", lambda *given: calls.append(given[1].index) or attend(*given))
     outputs = on_a_fake_gpu(GROUPS, "logp and entropy")
     assert {x.device.type for x in (outputs.logp, outputs.entropy, outputs.mask)} == {"meta"}
     assert calls == [0, 1]
@@ -53,12 +53,14 @@ def test_a_pass_stays_on_the_gpu_never_waits_for_it_and_attends_once_a_layer(on_
 
 
 def test_decoding_stays_on_the_gpu_and_never_waits_for_it(on_a_fake_gpu):
-    cache, output = decoding.Decoding(on_a_fake_gpu, PROMPTS, 40), on_a_fake_gpu.output_layer()
-    draws, states = sampler._Draws(torch.rand(3, 40, device="meta"), lambda ids: False, False), cache.read_prompts()
-    for _ in range(sampler.TOKENS_BETWEEN_LOOKS["cuda"] - 1):
-        states = cache.read(draws.draw(output.finish(output.project(states))[0]))
+    requests = [lm.Request(prompt, lm.Key(0, "test", 0, n), 40, pytest.fail) for n, prompt in enumerate(PROMPTS)]
+    turn = Turn(rows_for(requests), on_a_fake_gpu.device, CUDABackend.steps_between_reads)
+    cache, output = KVCache(on_a_fake_gpu, PROMPTS, 40, 45), on_a_fake_gpu.output_layer(1.0)
+    states = cache.prefill()
+    for _ in range(CUDABackend.steps_between_reads - 1):
+        states = cache.decode(turn.draw(output.logits(states)))
     cache.keep([0, 2])
-    assert (states.device.type, draws.ids) == ("meta", [[], [], []])
+    assert states.device.type == "meta"
 
 
 def stop(ids):
@@ -66,13 +68,13 @@ def stop(ids):
 
 
 def test_looking_seldom_and_growing_the_cache_change_no_reply(chat_model, monkeypatch):
-    uniforms, policy = torch.rand(3, 4, 50, generator=torch.Generator().manual_seed(0)), tiny.policy(chat_model)
-    expected = lm.sample(policy, PROMPTS, uniforms, stop)
-    monkeypatch.setitem(sampler.TOKENS_BETWEEN_LOOKS, "cpu", 16)
-    monkeypatch.setitem(decoding.COLUMNS_AHEAD, "cpu", 3)
-    found = lm.sample(policy, PROMPTS, uniforms, stop)
-    assert found.groups == expected.groups
-    torch.testing.assert_close(found.logp, expected.logp, atol=1e-4, rtol=0)
+    policy = tiny.policy(chat_model)
+    expected_groups, expected_logp = tiny.sample(policy, PROMPTS, 4, 50, stop)
+    monkeypatch.setattr(CPUBackend, "steps_between_reads", 16)
+    monkeypatch.setattr(CPUBackend, "cache_columns_ahead", 3)
+    groups, logp = tiny.sample(policy, PROMPTS, 4, 50, stop)
+    assert groups == expected_groups
+    torch.testing.assert_close(logp, expected_logp, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("command", ["reward", "ppo"])
@@ -112,16 +114,30 @@ def test_large_fp32_products_agree_with_torchs_and_so_do_their_gradients(transpo
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cuda_graphs_change_no_reply(architecture, dtype, tmp_path):
     folder = tiny.write_model(tmp_path, architecture)
-    uniforms = torch.rand(3, 4, 50, generator=torch.Generator().manual_seed(0))
     plain, recorded = (tiny.policy(folder, dtype=dtype, device="cuda", cuda_graphs=graphs) for graphs in (False, True))
-    assert lm.sample(recorded, PROMPTS, uniforms, stop).groups == lm.sample(plain, PROMPTS, uniforms, stop).groups
+    assert tiny.sample(recorded, PROMPTS, 4, 50, stop)[0] == tiny.sample(plain, PROMPTS, 4, 50, stop)[0]
+
+
+def check_first_step(command, start, **settings):
+    """A model that is yet to change has a known loss, or is at no distance from its reference."""
+    trainer = tiny.trainer(command, start, precision="bf16", learning_rate=1e-6, **settings)
+    metrics = trainer.step()
+    assert metrics["rejected"] == 0
+    if command == "sft":  # a random model knows nothing of the next token
+        assert metrics["loss"] == pytest.approx(math.log(trainer.policy.config.vocab_size), abs=1.5)
+    elif command in ("reward", "dpo"):  # both replies get the same score
+        assert metrics["loss"] == pytest.approx(math.log(2), abs=1e-2)
+    else:
+        assert abs(metrics["kl"]) < 1e-2
+
+
+@pytest.mark.parametrize("command", tiny.TRAINERS)
+def test_a_first_step_in_bf16(command, chat_model):
+    check_first_step(command, chat_model)
 
 
 @needs_a_gpu
 @pytest.mark.parametrize(("size", "rank"), [("0.5B", None), ("1.5B", 16)])
 @pytest.mark.parametrize("command", tiny.TRAINERS)
-def test_a_step_at_a_real_size(command, size, rank, tmp_path):
-    start = tiny.write_real_shape(tmp_path / "start", size)
-    metrics = tiny.trainer(command, start, device="cuda", precision="bf16", lora_rank=rank, learning_rate=1e-6).step()
-    assert metrics["rejected"] == 0
-    assert abs(metrics.get("kl", 0)) < 1e-2
+def test_a_first_step_at_a_real_size(command, size, rank, tmp_path):
+    check_first_step(command, tiny.write_real_shape(tmp_path / "start", size), device="cuda", lora_rank=rank)

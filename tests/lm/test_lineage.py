@@ -11,7 +11,7 @@ import transformers
 
 import align
 from align import lm
-from align.lm.backends.kernels import arranged, use_fast_layers
+from align.lm.backends import CPUBackend
 from align.lm.weights.low_rank import add_frozen_update, round_once
 from align.records import Group, Reply
 from align.system import processes
@@ -86,9 +86,10 @@ def test_a_shift_that_merging_into_bf16_would_lose_survives(precision, architect
 def test_an_update_below_bf16s_last_place_still_moves_a_layers_mean(dtype, decoding, bias):
     torch.manual_seed(0)
     layer = torch.nn.Sequential(torch.nn.Linear(256, 256, bias)).to(dtype).requires_grad_(False)
-    use_fast_layers(layer, on_cpu=True)
+    backend = CPUBackend(tiny.hardware())
+    backend.prepare(layer)
     x, down = torch.rand(2, 512, 256).to(dtype), torch.full((32, 256), 2**-7, dtype=dtype)
-    with arranged(layer) if decoding else nullcontext():
+    with backend.sampling(layer) if decoding else nullcontext():
         before = layer(x).float()
         add_frozen_update(layer[0], down, torch.zeros(256, 32, dtype=dtype))
         torch.testing.assert_close(layer(x), before.to(dtype))

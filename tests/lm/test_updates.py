@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from align import UserError, lm
+from align.lm.backends import Backend
 from align.lm.budgets import micro_batches
 from align.lm.layouts.packed import Packed
 from align.records import Group, Reply
@@ -47,13 +48,14 @@ def test_gradients_are_clipped(base_model):
 def test_micro_batches_keep_to_the_budget_and_never_split_a_comparison(base_model):
     model = tiny.policy(base_model, micro_tokens=12)
     for batch, _ in micro_batches(model, GROUPS):
-        assert Packed(batch, model.windows, model.device, whole=True).ids.numel() <= 12
+        assert Packed(batch, model.windows, model.backend, model.device, with_last_tokens=True).ids.numel() <= 12
     assert [group for batch, _ in micro_batches(model, GROUPS, whole_groups=True) for group in batch] == GROUPS
 
 
 def test_shared_tokens_are_laid_out_once():
     groups = [Group([1, 2, 3], (Reply([4, 5]), Reply([6]))), Group([1, 2, 7], (Reply([8, 9]),))]
-    assert Packed(groups, (None,), torch.device("cpu"), whole=True).ids.tolist() == [[1, 2, 3, 4, 5, 6, 7, 8, 9]]
+    layout = Packed(groups, (None,), Backend(tiny.hardware()), torch.device("cpu"), with_last_tokens=True)
+    assert layout.ids.tolist() == [[1, 2, 3, 4, 5, 6, 7, 8, 9]]
 
 
 def test_tiny_updates_survive_bf16_and_reach_the_saved_model(base_model, tmp_path):

@@ -8,22 +8,21 @@ from align.records import Group
 
 
 class Padded:
-    """`before` and `last` mean what they do in `Packed`, as places in the flattened rows."""
+    """`predictors` and `last` mean what they do in `Packed`, as indices in the flattened rows."""
 
     def __init__(self, groups: Sequence[Group], pad: int, device: torch.device) -> None:
-        rows = [(group.prompt, reply.ids) for group in groups for reply in group.replies]
-        sizes = [len(prompt) + len(reply) for prompt, reply in rows]
-        width = max(sizes)
-        ids = [[*prompt, *reply, *[pad] * (width - size)] for (prompt, reply), size in zip(rows, sizes, strict=True)]
-        before = [
-            row * width + len(prompt) - 1 + token
-            for row, (prompt, reply) in enumerate(rows)
-            for token in range(len(reply))
+        rows = [[*group.prompt, *reply.ids] for group in groups for reply in group.replies]
+        starts = [len(group.prompt) for group in groups for _ in group.replies]
+        width = max(map(len, rows))
+        predictors = [
+            number * width + column
+            for number, (row, start) in enumerate(zip(rows, starts, strict=True))
+            for column in range(start - 1, len(row) - 1)
         ]
-        lengths = torch.tensor(sizes, device=device)
-        self.ids = torch.tensor(ids, device=device)
-        self.mask = (torch.arange(width, device=device) < lengths[:, None]).long()
-        starts = torch.tensor([len(prompt) for prompt, _ in rows], device=device)
-        self.segments = self.mask * (torch.arange(width, device=device) >= starts[:, None])  # 1 in the reply
-        self.before = torch.tensor(before, dtype=torch.long, device=device)
+        columns = torch.arange(width, device=device)
+        lengths = torch.tensor([len(row) for row in rows], device=device)
+        self.ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+        self.mask = (columns < lengths[:, None]).long()
+        self.token_types = self.mask * (columns >= torch.tensor(starts, device=device)[:, None])  # 1 in the reply
+        self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
         self.last = torch.arange(len(rows), device=device) * width + lengths - 1

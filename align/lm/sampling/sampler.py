@@ -1,165 +1,155 @@
-"""Sampling replies from a policy's full distribution, whatever settings its checkpoint ships.
+"""Sampling replies from a policy's full distribution, whatever generation settings its checkpoint ships.
 
-Prompts go in waves under a cache budget. Each is read once for all its replies. The caller supplies the random numbers,
-one for each token of each reply, so that a reply does not depend on what it is batched with, or on its process.
+Requests go in waves, under a budget for the cache. A prompt is read once for all the neighbours that share it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from align.errors import UserError
-from align.lm.backends.kernels import arranged
 from align.lm.budgets import cache_size, within_memory
 from align.lm.logprobs import OutputLayer
 from align.lm.model import Model
-from align.lm.sampling.cache import Decoding
+from align.lm.sampling.cache import KVCache
+from align.lm.sampling.requests import Request, Row, rows_for
+from align.lm.sampling.turns import Turn
 from align.lm.weights.sharding import gathered
-from align.records import Group, Ids, Reply
+from align.records import Reply
 from align.stored.pretrained import quietly
 from align.system import processes
-from align.system.hardware import repeatable
 
-WAVE_ROWS = 512  # each row also has a vocabulary's worth of logits
-KEEP_RUNNING = 0.75  # finished rows are dropped from the cache once no more than this share runs on
-TOKENS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 16}  # to look at the tokens is to wait for a GPU
-
-Stop = Callable[[Ids], bool]
+MOST_ROWS = 512  # in a wave, since each row also has a vocabulary's worth of logits
+DROP_AT = 0.75  # finished rows are dropped from the cache once no more than this share of its rows is needed
 
 
 @dataclass(frozen=True)
 class Samples:
-    groups: list[Group]
-    logp: Tensor  # [replies, tokens]: as the sampler saw them, and zero after a reply's end
-
-
-class _Draws:
-    """One wave's replies as they grow. `rows` are those that are still being decoded."""
-
-    def __init__(self, uniforms: Tensor, stop: Stop, greedy: bool) -> None:
-        self.uniforms, self.stop, self.greedy = uniforms, stop, greedy
-        self.ids: list[list[int]] = [[] for _ in uniforms]
-        self.ended = [False] * len(uniforms)
-        self.logp, self._tokens = torch.zeros_like(uniforms), torch.zeros_like(uniforms, dtype=torch.long)
-        self.step = self._looked = 0
-        self.keep(list(range(len(uniforms))))
-
-    def keep(self, rows: list[int]) -> None:
-        self.rows, self._index = rows, torch.tensor(rows, device=self.uniforms.device)
-
-    def draw(self, logits: Tensor) -> Tensor:
-        """Each row's next token, by inverting the cumulative distribution."""
-        probabilities = logits.softmax(-1)
-        if self.greedy:
-            tokens = logits.argmax(-1, keepdim=True)
-        else:
-            with repeatable(logits.device):
-                cumulative = probabilities.cumsum(-1)
-            point = (1 - self.uniforms[self._index, self.step, None]) * cumulative[:, -1:]  # so p = 0 is never drawn
-            tokens = torch.searchsorted(cumulative, point).clamp_(max=logits.shape[1] - 1)
-        self.logp[self._index, self.step] = probabilities.gather(1, tokens)[:, 0].log()
-        self._tokens[self._index, self.step] = tokens[:, 0]
-        self.step += 1
-        if self.step - self._looked >= TOKENS_BETWEEN_LOOKS[tokens.device.type] or self.finished:
-            self._look()
-        return tokens
-
-    def _look(self) -> None:
-        for row, tokens in zip(self.rows, self._tokens[self._index, self._looked : self.step].tolist(), strict=True):
-            for token in tokens:
-                if not self.ended[row]:
-                    self.ids[row].append(token)
-                    self.ended[row] = self.stop(self.ids[row])
-        self._looked = self.step
-
-    @property
-    def finished(self) -> bool:
-        return self.step == self.uniforms.shape[1] or all(self.ended)
+    replies: list[Reply]  # one for each request
+    logp: Tensor  # [replies, tokens]: as the sampler saw them, and zero where the model wrote nothing
 
 
 @torch.no_grad()
-def sample(model: Model, prompts: Sequence[Ids], uniforms: Tensor, stop: Stop) -> Samples:
-    """`uniforms` is [prompts, replies, most new tokens], in [0, 1). `stop` says whether a reply's ids have ended it."""
-    _, group_size, new_tokens = uniforms.shape
-    own = processes.share([1] * len(prompts))
-    rows = [prompt for prompt in prompts[own] for _ in range(group_size)]
-    work = partial(_sample, model, rows, uniforms[own].flatten(0, 1).to(model.device), stop)
+def sample(model: Model, requests: Sequence[Request]) -> Samples:
+    """Sample a reply for each request. Each process takes its share of the prompts, and all get every reply."""
+    by_prompt = [list(same) for _, same in groupby(requests, key=lambda request: request.key.prompt)]
+    own = by_prompt[processes.share([len(same) for same in by_prompt])]
+    rows = rows_for([request for same in own for request in same])
     with gathered(model.trunk):
-        parts = processes.gather(within_memory(model, lambda: model.trunk(work, model.adapter)))
-    replies, logp = [reply for part, _ in parts for reply in part], torch.cat([part for _, part in parts])
-    lengths = torch.tensor([len(reply.ids) for reply in replies])
-    logp = logp.masked_fill(torch.arange(new_tokens) >= lengths[:, None], 0.0)
-    if not logp.isfinite().all():
+        within_memory(model, lambda: model.trunk(partial(_sample_rows, model, rows), model.adapter))
+    results = [result for share in processes.gather([(row.reply(), row.logp) for row in rows]) for result in share]
+
+    logp = np.zeros((len(results), max(len(reply.ids) for reply, _ in results)), dtype=np.float32)
+    for padded, (_, own_logp) in zip(logp, results, strict=True):
+        padded[: len(own_logp)] = own_logp
+    if not np.isfinite(logp).all():
         raise UserError("The model gives probabilities that are not finite. Its weights are broken.")
-    groups = [
-        Group(prompt, tuple(replies[index * group_size : (index + 1) * group_size]))
-        for index, prompt in enumerate(prompts)
-    ]
-    return Samples(groups, logp[:, : int(lengths.max())].to(model.device))
+    return Samples([reply for reply, _ in results], torch.from_numpy(logp).to(model.device))
 
 
-def _sample(model: Model, prompts: list[Ids], uniforms: Tensor, stop: Stop) -> tuple[list[Reply], Tensor]:
-    replies: dict[int, Reply] = {}
-    logp = torch.zeros_like(uniforms)
-    budget, _ = cache_size(model.config, model.micro_tokens, model.trunk.dtype.itemsize)
-    decode, output = _padded if model.windows is None else _packed, model.output_layer().arranged()
-    with arranged(model.backbone.base_model):
-        for wave in _waves([len(prompt) + uniforms.shape[1] for prompt in prompts], budget):
-            draws = _Draws(uniforms[wave], stop, greedy=model.temperature == 0)
-            decode(model, output, [prompts[row] for row in wave], draws)
-            replies |= {row: Reply(ids, ended) for row, ids, ended in zip(wave, draws.ids, draws.ended, strict=True)}
-            logp[wave] = draws.logp
-    return [replies[row] for row in range(len(prompts))], logp.cpu()
+def _sample_rows(model: Model, rows: list[Row]) -> None:
+    """Finish every row. If memory runs out and this is called again, the turns that have ended are kept."""
+    alike: dict[tuple[float, int], list[Row]] = {}
+    for row in rows:
+        if row.resume():
+            alike.setdefault((row.request.temperature, row.request.max_new_tokens), []).append(row)
+    budget = cache_size(model.config, model.micro_tokens, model.trunk.dtype.itemsize).tokens
+    sample_wave = _sample_padded if model.windows is None else _sample_with_cache
+    with model.backend.sampling(model.backbone.base_model):
+        for (temperature, _), same in alike.items():
+            output = model.output_layer(temperature)
+            output.prepack()
+            for wave in _waves(same, budget):
+                sample_wave(model, output, wave)
 
 
-def _waves(sizes: list[int], budget: int) -> Iterator[list[int]]:
-    """Rows of like size together, longest first."""
-    order, start = sorted(range(len(sizes)), key=lambda row: -sizes[row]), 0
-    while start < len(order):
-        count = min(max(1, budget // sizes[order[start]]), WAVE_ROWS)
-        yield order[start : start + count]
+def _waves(rows: list[Row], budget: int) -> Iterator[list[Row]]:
+    """Put rows of like length together, the longest first, in waves of at most `budget` tokens."""
+    rows = sorted(rows, key=lambda row: -row.request.length_limit)
+    start = 0
+    while start < len(rows):
+        count = min(max(1, budget // rows[start].request.length_limit), MOST_ROWS)
+        yield rows[start : start + count]
         start += count
 
 
 @torch.inference_mode()
-def _packed(model: Model, output: OutputLayer, prompts: list[Ids], draws: _Draws) -> None:
-    decoding = Decoding(model, prompts, draws.uniforms.shape[1])
-    states = decoding.read_prompts()
+def _sample_with_cache(model: Model, output: OutputLayer, rows: list[Row]) -> None:
+    """Decode turn after turn. A paused row stays in the cache while the others go on."""
+    max_length = max(row.request.length_limit for row in rows)
+    turn = Turn(rows, model.device, model.backend.steps_between_reads)
+    cache = KVCache(model, [row.sequence for row in rows], turn.most_steps, max_length)
+    states = cache.prefill()
     while True:
-        tokens = draws.draw(output.finish(output.project(states))[0])
-        if draws.finished:
+        _decode_turn(cache, output, turn, states)
+        cached = [turn.rows[number] for number in turn.batch]
+        known = [len(row.request.prompt) + len(row.ids) - 1 for row in cached]  # a turn's last token may be unread
+        resumed = [index for index, row in enumerate(cached) if row.resume()]
+        if not resumed:
             return
-        running = [place for place, row in enumerate(draws.rows) if not draws.ended[row]]
-        if len(running) <= KEEP_RUNNING * len(draws.rows):
-            decoding.keep(running)
-            draws.keep([draws.rows[place] for place in running])
-            tokens = tokens[running]
-        states = decoding.read(tokens)
+        turn = Turn([cached[index] for index in resumed], model.device, model.backend.steps_between_reads)
+        earlier, cache = cache, KVCache(model, [row.sequence for row in turn.rows], turn.most_steps, max_length)
+        states = cache.continue_from(earlier, resumed, [known[index] for index in resumed])
 
 
-def _padded(model: Model, output: OutputLayer, prompts: list[Ids], draws: _Draws) -> None:
-    """Stock `generate` runs the model and whatever cache it has, and is left no choice but the tokens that we draw."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+def _decode_turn(cache: KVCache, output: OutputLayer, turn: Turn, states: Tensor) -> None:
+    try:
+        while True:
+            tokens = turn.draw(output.logits(states))
+            if not turn.running:
+                return
+            needed = [index for index, number in enumerate(turn.batch) if not turn.rows[number].is_over]
+            if len(needed) <= DROP_AT * len(turn.batch):
+                cache.keep(needed)
+                turn.keep([turn.batch[index] for index in needed])
+                tokens = tokens[needed]
+            states = cache.decode(tokens)
+    finally:
+        cache.end_decoding()
 
-    def force(_: Tensor, logits: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_(1, draws.draw(output.finish(logits)[0]), 1.0)
 
-    def finished(*_: Any, **__: Any) -> Tensor:
-        return torch.full((len(prompts),), draws.finished, device=model.device)
+def _sample_padded(model: Model, output: OutputLayer, rows: list[Row]) -> None:
+    """For models that need a cache of their own kind. Each turn reads its whole sequence again."""
+    while rows:
+        by_limit: dict[int, list[Row]] = {}  # or a row that has no room left would run beyond the model's context
+        for row in rows:
+            by_limit.setdefault(row.turn_limit, []).append(row)
+        for same in by_limit.values():
+            _generate(model, output, Turn(same, model.device, model.backend.steps_between_reads))
+        rows = [row for row in rows if row.resume()]
+
+
+def _generate(model: Model, output: OutputLayer, turn: Turn) -> None:
+    """Stock `generate` runs the model, and is left no choice but the tokens that we draw."""
+    sequences = [row.sequence for row in turn.rows]
+    width = max(map(len, sequences))
+    ids = torch.tensor([[0] * (width - len(each)) + each for each in sequences], device=model.device)
+    mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in sequences], device=model.device)
+
+    def force_our_draw(_: Tensor, raw: Tensor) -> Tensor:
+        logits, _slope = output.transform(raw)
+        return torch.zeros_like(raw).scatter_(1, turn.draw(logits), 1.0)
+
+    def all_stopped(*_: Any, **__: Any) -> Tensor:
+        return torch.full((len(sequences),), not turn.running, device=model.device)
 
     shipped = model.backbone.generation_config
-    model.backbone.generation_config = transformers.GenerationConfig(max_new_tokens=draws.uniforms.shape[1])
+    model.backbone.generation_config = transformers.GenerationConfig(max_new_tokens=turn.most_steps)
     try:
         with quietly():
             model.backbone.generate(
-                ids, attention_mask=mask, logits_processor=[force], stopping_criteria=[finished], synced_gpus=False
+                ids,
+                attention_mask=mask,
+                logits_processor=[force_our_draw],
+                stopping_criteria=[all_stopped],
+                synced_gpus=False,
             )
     finally:
         model.backbone.generation_config = shipped

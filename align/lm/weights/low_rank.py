@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from align.lm.backends.kernels import Linear, TransposedLinear
+from align.lm.backends.cpu_layers import Linear, TransposedLinear
+from align.system.torch_private import onednn_linear_add
 
 ALPHA = 32  # an update is scaled by this over the rank, so that one learning rate suits every rank
 ALIGNMENT = 8  # numbers: a GPU's fast products want sizes that are a multiple of this
@@ -21,7 +22,7 @@ Factors = tuple[Tensor, Tensor]  # an update's way down to its rank, and its way
 
 
 def frozen_updates(layer: nn.Module) -> list[Factors]:
-    """The updates that the adapters of earlier runs make to this layer."""
+    """Return the updates that the adapters of earlier runs make to this layer."""
     buffers = layer.named_buffers(recurse=False, remove_duplicate=False)
     factors = [factor for name, factor in buffers if name.startswith("earlier_")]
     return list(zip(factors[::2], factors[1::2], strict=True))
@@ -46,14 +47,14 @@ def round_once(wrapper: Any) -> None:
 
 
 def _updated(layer: Any, x: Tensor, updates: Sequence[Factors]) -> Tensor:
-    """With no updates it takes the same path, so that a new adapter gives exactly what the reference gives."""
+    """Run a layer with its updates. With none it takes the same path, so a new adapter equals the reference."""
     changes = [F.linear(F.linear(x, down) * (ALPHA / len(down)), up) for down, up in updates]
     if type(layer) not in (nn.Linear, Conv1D, Linear, TransposedLinear):  # it computes something of its own
         return sum(changes, type(layer).forward(layer, x))
     weight = layer.weight if isinstance(layer, Conv1D) else layer.weight.T
     change = sum(changes[1:], changes[0]) if changes else x.new_zeros(*x.shape[:-1], weight.shape[1])
-    if getattr(layer, "arranged", None) is not None:
-        return torch.ops.mkldnn._linear_pointwise.binary(x, change, layer.arranged, layer.bias, "add")
+    if getattr(layer, "prepacked", None) is not None:
+        return onednn_linear_add(x, change, layer.prepacked, layer.bias)
     rows, addend = x.flatten(0, -2), change.flatten(0, -2)
     if layer.bias is None:
         return torch.addmm(addend, rows, weight).view(change.shape)

@@ -1,24 +1,26 @@
-"""The CPU's shortcuts are taken, and leave no trace. test_agreement.py holds their results to the stock model's."""
+"""Each back end computes what the plain one does, and the CPU's shortcuts are taken and leave no trace."""
 
+import ast
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.models.cohere import modeling_cohere
 
+import align
 from align import lm
 from align.lm import logprobs
-from align.lm.backends import shortcuts
+from align.lm.backends import Backend, CPUBackend, CUDABackend
 from align.lm.budgets import micro_batches
-from align.lm.layouts import attention, rectangles
+from align.lm.layouts import segments
 from align.records import Group, Reply
-from align.system import products
+from align.system.torch_private import HAS_ONEDNN
 from tests import tiny
 
 GROUPS = [Group([5, 6, 7, 8, 9], (Reply([20, 21]), Reply([30]))), Group([5, 6, 10], (Reply([40, 41, 42]),))]
-WIDE = {"hidden_size": 256, "num_attention_heads": 8, "initializer_range": 0.05}  # enough to be worth arranging
+WIDE = {"hidden_size": 256, "num_attention_heads": 8, "initializer_range": 0.05}  # enough to be worth prepacking
 
 texts = st.builds(
     lambda first, size: [5, *range(first, first + size)], st.integers(6, 8), st.sampled_from([0, 3, 40, 95])
@@ -31,42 +33,67 @@ groups = st.builds(
 )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "qwen3"])
-def test_the_fast_rotation_reaches_our_model_and_no_other(architecture, tmp_path):
-    folder = tiny.write_model(tmp_path, architecture)
-
-    def ours(model):
-        return sum(type(module).__module__ == shortcuts.__name__ for module in model.modules())
-
-    assert (ours(tiny.policy(folder)), ours(tiny.stock(folder))) == (2, 0)
+def on_backend(kind, folder):
+    with patch("align.lm.model.backend_for", kind):
+        return tiny.policy(folder, trainable=True)
 
 
-def test_a_model_that_turns_neighbouring_numbers_keeps_its_own_rotation():
-    assert shortcuts._with_fast_rotary(modeling_cohere.CohereAttention) is modeling_cohere.CohereAttention
-
-
-def test_the_last_block_runs_only_where_it_is_read(tmp_path):
-    scorer, rows = tiny.scorer(tiny.write_model(tmp_path, labels=["score"])), []
-    scorer.trunk.layers()[-1].mlp.up_proj.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
-    lm.infer(scorer, GROUPS, "scores")
-    assert rows == [3]
-
-
-@pytest.mark.skipif(not products.USABLE, reason="needs oneDNN")
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
-def test_arranged_weights_give_the_stock_probabilities_and_never_outlive_sampling(architecture, tmp_path):
+@pytest.mark.parametrize("kind", [CPUBackend, CUDABackend])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "gpt_oss"])
+def test_a_backend_gives_the_plain_ones_replies_and_gradients(kind, architecture, tmp_path):
+    """CUDA's logic runs here on the CPU's tensors."""
     folder = tiny.write_model(tmp_path, architecture, **WIDE)
-    policy, stock, arranged = tiny.policy(folder), tiny.stock(folder), []
+    batch = [*GROUPS, Group(list(range(5, 205)), (Reply(list(range(30))), Reply([8] * 40)))]
+    results = []
+    for policy in (on_backend(Backend, folder), on_backend(kind, folder)):
+        groups, sampled_logp = tiny.sample(policy, [group.prompt for group in GROUPS], 3, 40, lambda ids: ids[-1] < 20)
+        optimiser = lm.Optimiser(policy, torch.float32, max_grad_norm=1e9)
+        update = lm.update(optimiser, batch, "logp and entropy", lambda outputs, _: outputs.entropy - outputs.logp)
+        results.append((groups, (sampled_logp, update.outputs.logp, tiny.moments(optimiser) * 10)))
+    assert type(policy.backend) is kind
+    assert results[1][0] == results[0][0]
+    torch.testing.assert_close(results[1][1], results[0][1], atol=1e-4, rtol=1e-4)
+
+
+def test_only_the_backends_and_system_branch_on_a_device_or_call_private_parts():
+    root, found = Path(align.__file__).parent, []
+    for file in root.rglob("*.py"):
+        place = file.relative_to(root).as_posix()
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            text = ast.unparse(node) if isinstance(node, ast.Attribute) else ""
+            names_device = text.endswith((".is_cpu", ".is_cuda")) or text == "torch.cuda"
+            compares_device = isinstance(node, ast.Compare) and "device.type" in ast.unparse(node)
+            if (names_device or compares_device) and not place.startswith(("lm/backends/", "system/")):
+                found.append(f"{place}:{node.lineno}")
+            is_private = text.startswith(("torch.", "transformers.")) and node.attr.startswith("_")
+            if (is_private or text == "torch.ops") and not place.endswith("_private.py"):
+                found.append(f"{place}:{node.lineno}")
+    assert found == []
+
+
+def test_running_out_of_memory_in_the_probe_is_no_reason_to_pad(chat_model):
+    failure = torch.OutOfMemoryError("CUDA out of memory")
+    with patch.object(lm.Model, "hidden", side_effect=failure), pytest.raises(torch.OutOfMemoryError):
+        tiny.policy(chat_model)
+    with patch.object(lm.Model, "hidden", side_effect=TypeError("no layout")):
+        assert tiny.policy(chat_model).windows is None
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
+def test_prepacked_weights_give_the_stock_probabilities_and_never_outlive_sampling(architecture, tmp_path):
+    folder = tiny.write_model(tmp_path, architecture, **WIDE)
+    policy, stock, prepacked = tiny.policy(folder), tiny.stock(folder), []
 
     def stop(_):
-        arranged.extend(m for m in policy.modules() if getattr(m, "arranged", None) is not None)
+        prepacked.extend(m for m in policy.modules() if getattr(m, "prepacked", None) is not None)
         return False
 
-    samples = lm.sample(policy, [[5, 6, 10]], torch.full((1, 1, 4), 0.4), stop)
-    expected = tiny.stock_logp(stock, [5, 6, 10], samples.groups[0].replies[0].ids)
-    torch.testing.assert_close(samples.logp[0], expected, atol=1e-4, rtol=1e-4)
-    assert arranged
-    assert all(layer.arranged is None for layer in arranged)
+    (group,), logp = tiny.sample(policy, [[5, 6, 10]], 1, 4, stop)
+    expected = tiny.stock_logp(stock, [5, 6, 10], group.replies[0].ids)
+    torch.testing.assert_close(logp[0], expected, atol=1e-4, rtol=1e-4)
+    assert prepacked
+    assert all(layer.prepacked is None for layer in prepacked)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
@@ -76,7 +103,7 @@ def test_an_update_after_sampling_has_the_stock_gradient_and_later_passes_see_it
     optimiser = lm.Optimiser(policy, torch.float32, max_grad_norm=1e9)
     optimiser.set_rate(1e-2)
 
-    lm.sample(policy, [[5, 6, 10]], torch.full((1, 1, 4), 0.4), lambda _: False)
+    tiny.sample(policy, [[5, 6, 10]], 1, 4)
     lm.update(optimiser, GROUPS, "logp", lambda outputs, _: -outputs.logp)
     torch.cat([-tiny.stock_logp(stock, g.prompt, r.ids) for g in GROUPS for r in g.replies]).mean().backward()
     expected = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
@@ -94,7 +121,7 @@ def test_attention_by_products_gives_the_stock_results_and_gradients(architectur
     """Only bf16 takes that path, and only fp32 can show that it is exact. Long rows have pieces and filler."""
     folder = tiny.write_model(tmp_path_factory.mktemp("model"), architecture)
     policy, stock = tiny.policy(folder, trainable=True), tiny.stock(folder)
-    with patch.object(attention.Layer, "suits_products", return_value=True):
+    with patch.object(CPUBackend, "prefers_explicit", return_value=True):
         outputs = policy(batch, "logp")
     found, expected = (
         outputs.logp[outputs.mask],
@@ -111,7 +138,10 @@ def test_attention_by_products_gives_the_stock_results_and_gradients(architectur
 def test_an_odd_vocabulary_is_filled_out_without_changing_a_gradient():
     dice = torch.Generator().manual_seed(0)
     hidden, weight = (torch.randn(shape, generator=dice).double().requires_grad_() for shape in ((5, 8), (37, 8)))
-    layer, targets = logprobs.OutputLayer(weight, centred=True), torch.tensor([0, 36, 7, 7, 20])
+    layer, targets = (
+        logprobs.OutputLayer(CPUBackend(tiny.hardware()), weight, centred=True),
+        torch.tensor([0, 36, 7, 7, 20]),
+    )
     assert len(layer.matrix) == 64
     stock = torch.distributions.Categorical(logits=hidden @ weight.T)
     found, expected = (
@@ -125,10 +155,10 @@ def test_an_odd_vocabulary_is_filled_out_without_changing_a_gradient():
 
 
 def test_very_unequal_segments_take_a_bounded_number_of_calls():
-    segments = [rectangles.Segment(range(size), [0] * (size + 900 * (size % 2))) for size in range(50, 190)]
-    calls = rectangles._calls(segments, rectangles.CALL_COST["cpu"])
-    assert 1 < len(calls) <= rectangles.MOST_CALLS
-    assert sum(map(len, calls)) == len(segments)
+    unequal = [segments.Segment(range(size), [0] * (size + 900 * (size % 2))) for size in range(50, 190)]
+    calls = segments.group_into_blocks(unequal, CPUBackend.attention_call_cost)
+    assert 1 < len(calls) <= segments.MOST_BLOCKS
+    assert sum(map(len, calls)) == len(unequal)
 
 
 def test_a_tight_order_saves_a_pass(chat_model):
