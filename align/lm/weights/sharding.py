@@ -7,12 +7,13 @@ whole, and their gradients are added up as a replica's are.
 import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from align.lm.model import Model, Trunk
+from align.lm.model import Model, Outputs, Trunk
 from align.system import processes
 from align.system.torch_private import forget_process_groups
 
@@ -31,19 +32,33 @@ def _shard(trunk: Trunk, heads: set[Any]) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    trunk.device, trunk.dtype, trunk.sharded = trunk.hardware.device, trunk.hardware.dtype, True
-    whole = {weight for name, weight in trunk.named_parameters() if ".lora_" in name or weight in heads}
-    for weight in whole:
+    _register_outputs()
+    trunk.device = trunk.hardware.device
+    trunk.dtype = trunk.hardware.dtype
+    trunk.sharded = True
+    replicated = {weight for name, weight in trunk.named_parameters() if ".lora_" in name or weight in heads}
+    for weight in replicated:
         weight.data = weight.data.to(trunk.device)
     mesh = init_device_mesh(trunk.device.type, (processes.count(),))
     atexit.register(forget_process_groups, mesh)
     precision = MixedPrecisionPolicy(trunk.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in _units(trunk):
-        unit = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=whole)
+        unit = fully_shard(
+            module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=replicated
+        )
         unit.set_gradient_divide_factor(1.0)  # the loss is already divided by the count over all processes
         unit.set_force_sum_reduction_for_comms(True)
     with torch.no_grad():
         trunk(lambda: None, trunk.active)  # its first pass settles which unit is the root, and where the shards lie
+
+
+@cache
+def _register_outputs() -> None:
+    """Let FSDP find the tensors in a pass's result, on which it hooks the gathering of weights for the backward pass.
+
+    In torch 2.11 it does not look inside a dataclass by itself.
+    """
+    torch.export.register_dataclass(Outputs)
 
 
 def _units(trunk: Trunk) -> list[Any]:
@@ -52,7 +67,7 @@ def _units(trunk: Trunk) -> list[Any]:
 
 @contextmanager
 def gathered(trunk: Trunk) -> Iterator[None]:
-    """Whole weights, for work in which processes do not keep in step."""
+    """Keep the weights gathered, for work in which processes do not keep in step."""
     units = _units(trunk) if trunk.sharded else []
     for unit in units:
         unit.set_reshard_after_forward(False, recurse=False)
@@ -70,11 +85,12 @@ def is_sharded(weight: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
+    """This process's part of a tensor, which is all of it unless it is sharded."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(part: Tensor, like: Any) -> Tensor:
-    """From this process's part of something that is divided as the weight `like` is. Only the main process gets it."""
+    """Gather a tensor that is sharded as the weight `like` is. Only the main process gets the result."""
     if not is_sharded(like):
         return part
     divided = type(like.data).from_local(
@@ -85,6 +101,7 @@ def whole(part: Tensor, like: Any) -> Tensor:
 
 
 def part_of(full: Tensor, like: Any) -> Tensor:
+    """This process's part of a whole tensor, when it is sharded as the weight `like` is."""
     if not is_sharded(like):
         return full
     from torch.distributed.tensor import distribute_tensor
