@@ -1,4 +1,5 @@
 # Sourced by the other scripts. Makes .venv if needed, installs align with $extras, and sets $root and $python.
+# With $lowest_versions set, it makes .venv-lowest instead, where constraints-lowest.txt overrides constraints.txt.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 
@@ -18,12 +19,18 @@ make_venv() {
     exit 2
 }
 
-make_venv "$root/.venv"
-python=$(venv_python "$root/.venv")
-wanted=$(cat "$root/pyproject.toml" "$root/scripts/constraints.txt" | cksum)
-stamp="$root/.venv/installed${extras:-}"
+constraints() {  # the first line for a package wins
+    (cd "$root/scripts" && awk -F== '!seen[$1]++' ${lowest_versions:+constraints-lowest.txt} constraints.txt)
+}
+
+venv=".venv${lowest_versions:+-lowest}"
+make_venv "$root/$venv"
+python=$(venv_python "$root/$venv")
+wanted=$(constraints | cat "$root/pyproject.toml" - | cksum)
+stamp="$root/$venv/installed${extras:-}"
 if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
-    echo "Installing align into .venv. The first time takes a few minutes." >&2
-    (cd "$root" && "$python" -m pip install --quiet --constraint scripts/constraints.txt --editable ".${extras:-}") >&2
-    echo "$wanted" | tee "$stamp" >"$root/.venv/installed"
+    echo "Installing align into $venv. The first time takes a few minutes." >&2
+    constraints >"$root/$venv/constraints.txt"
+    (cd "$root" && "$python" -m pip install --quiet --constraint "$venv/constraints.txt" --editable ".${extras:-}") >&2
+    echo "$wanted" | tee "$stamp" >"$root/$venv/installed"
 fi
