@@ -10,6 +10,7 @@ from align.report.figures import figures
 from align.report.run import Run
 from align.report.verdict import verdict
 from align.stored import manifest
+from align.stored.reward_head import HEAD_FILE, HEAD_WEIGHT
 from align.system.files import replacing
 from align.system.terminal import say
 
@@ -19,6 +20,23 @@ KINDS = {
     "agent": "An agent, which `align.agents.load_agent` loads",
 }
 SHOWN = ("model", "algorithm", "env", "data", "reward", "batch_size", "learning_rate", "beta", "lora_rank", "seed")
+LOADING_OWN_HEAD = f"""Transformers has no sequence classifier for this architecture, so the head is in `{HEAD_FILE}`.
+It reads the last token. For plain text in place of a conversation, take the ids from `tokenizer(text)`.
+
+```python
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoTokenizer
+
+folder = "."  # where these files are
+tokenizer = AutoTokenizer.from_pretrained(folder)
+trunk = AutoModel.from_pretrained(folder)
+head = load_file(f"{{folder}}/{HEAD_FILE}")["{HEAD_WEIGHT}"]
+
+messages = [{{"role": "user", "content": "Hello"}}, {{"role": "assistant", "content": "Hello!"}}]
+ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+score = (head @ trunk(input_ids=ids).last_hidden_state[0, -1]).item()
+```
+"""
 
 
 def write_card(run: Run) -> None:
@@ -27,14 +45,13 @@ def write_card(run: Run) -> None:
     if manifest.is_users(card):
         say(f"{card} is yours, so it is kept. Its figures may be those of earlier weights.")
         return
-    options, command = run.options, run.options["command"]
-    front: dict[str, Any] = {"tags": ["align", command]}
-    if command != "agent":
-        front |= {"library_name": "transformers"}
-        front |= {"pipeline_tag": "text-classification" if command == "reward" else "text-generation"}
-        front |= {"base_model": options["model"]} if run.summary["inputs"].get("--model on the hub") else {}
+    options = run.options
+    command = options["command"]
+    has_own_head = (card.parent / HEAD_FILE).is_file()
     kind = KINDS.get(command, f"A language model, aligned by {command.upper()}")
-    lines = ["---", yaml.safe_dump(front).strip(), "---", "", f"{kind}.", ""]
+    lines = ["---", yaml.safe_dump(_metadata(run, has_own_head)).strip(), "---", "", f"{kind}.", ""]
+    if has_own_head:
+        lines.append(LOADING_OWN_HEAD)
     lines += [f"align {run.summary['versions']['align-rlhf']} trained it for {run.summary['steps']:,} steps."]
     lines += [f"These are the weights of step {run.summary['best_step']:,}.", "", "| Option | Value |", "| --- | --- |"]
     lines += [f"| {name} | {_as_code(options[name])} |" for name in SHOWN if options.get(name) is not None]
@@ -47,6 +64,22 @@ def write_card(run: Run) -> None:
     with replacing(card) as draft:
         draft.write_text("\n".join(lines), encoding="utf-8", errors="replace")
     manifest.add_to_manifest(card)
+
+
+def _metadata(run: Run, has_own_head: bool) -> dict[str, Any]:
+    """The front matter, which the hub reads."""
+    command = run.options["command"]
+    metadata: dict[str, Any] = {"tags": ["align", command]}
+    if command == "agent":
+        return metadata
+    metadata["library_name"] = "transformers"
+    if command != "reward":
+        metadata["pipeline_tag"] = "text-generation"
+    elif not has_own_head:  # no stock pipeline would find the head
+        metadata["pipeline_tag"] = "text-classification"
+    if run.summary["inputs"].get("--model on the hub"):
+        metadata["base_model"] = run.options["model"]
+    return metadata
 
 
 def _as_code(value: Any) -> str:

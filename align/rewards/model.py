@@ -26,9 +26,13 @@ class ModelReward:
         trunk: lm.Trunk | None = None,
         template_date: str | None = None,
     ) -> None:
-        self.pretrained, self.config = pretrained, pretrained.config.get_text_config()
-        self.name, self.labelled = Path(pretrained.name).name, pretrained.config.num_labels > 1
-        self.model = (trunk and lm.scorer_on(trunk, pretrained)) or lm.load_scorer(pretrained, hardware)
+        """With a policy's `trunk`, a reward model that was trained as an adapter on those weights shares them."""
+        self.pretrained = pretrained
+        self.config = pretrained.config.get_text_config()
+        self.name = Path(pretrained.name).name
+        self.labelled = pretrained.config.num_labels > 1
+        shared = None if trunk is None else lm.scorer_on(trunk, pretrained)
+        self.model = shared or lm.load_scorer(pretrained, hardware)
         self.renderer = Renderer(pretrained, TemplateOptions(template_date=template_date), for_scorer=True)
         self.model.text_pairs = self.renderer.text_pairs is not None
         self.label = _label_index(pretrained, label) if self.labelled else 0
@@ -51,7 +55,7 @@ class ModelReward:
         return self.of_groups(groups).tolist()
 
     def of_groups(self, groups: Sequence[Group]) -> torch.Tensor:
-        groups = [replace(group, replies=tuple(map(self._as_pooled, group.replies))) for group in groups]
+        groups = [replace(group, replies=tuple(map(self._without_trailing_pads, group.replies))) for group in groups]
         order = sorted(range(len(groups)), key=lambda i: groups[i].length)  # less padding
         logits = lm.infer(self.model, [groups[i] for i in order], "scores").scores
         if not logits.isfinite().all():
@@ -67,15 +71,22 @@ class ModelReward:
         for example, whole in zip(examples, self.renderer.groups(examples, sys.maxsize), strict=True):
             fits = isinstance(whole, Group) and whole.length <= context
             apart = (replace(example, replies=(reply,)) for reply in example.replies)
-            for group in [whole] if fits else self.renderer.groups(list(apart), context, keep_all=True):
+            groups = [whole] if fits else self.renderer.groups(list(apart), context, keep_all=True)
+            for group in groups:
                 if not isinstance(group, Group):
                     raise UserError(f"{example.place}: {group}.")
                 yield group
 
-    def _as_pooled(self, reply: Reply) -> Reply:
-        """A stock decoder is read at its last token that is not its pad token, which is often also its stop token."""
-        end, pad = len(reply.ids), getattr(self.config, "pad_token_id", None)
-        while self.model.head is not None and end and reply.ids[end - 1] == pad:
+    def _without_trailing_pads(self, reply: Reply) -> Reply:
+        """Cut a reply where a stock decoder's classifier reads it: at its last token that is not the pad token.
+
+        The pad token is often also the stop token. An encoder, and align's own head, read the whole reply.
+        """
+        if self.model.head is None or self.pretrained.scores_with_own_head:
+            return reply
+        pad = getattr(self.config, "pad_token_id", None)
+        end = len(reply.ids)
+        while end and reply.ids[end - 1] == pad:
             end -= 1
         return replace(reply, ids=reply.ids[:end])
 

@@ -14,7 +14,9 @@ import torch
 import transformers
 
 from align.errors import UserError, first_line
+from align.options.shared import listed
 from align.options.stored import stage_of_chain
+from align.stored.reward_head import HEAD_MARK
 from align.system.files import file_digest
 from align.system.transformers_private import find_file
 
@@ -28,7 +30,7 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str, trusted: bool = False) -> "Pretrained":
-        """`name` is a hub name, a model folder, a run folder or a finished chain's."""
+        """Find a model by its hub name, or by the folder of a model, a run or a finished chain."""
         source = stage_of_chain(name)
         path = Path(source)
         if (path / "model" / "config.json").is_file():
@@ -41,10 +43,10 @@ class Pretrained:
             raise UserError(f"{name} is not a model folder or a run folder: it has no config.json.")
         elif not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
             raise UserError(f"{name}: no such folder.")
-        with loading(name, "is not a folder here, nor a model that the hub gave us" if not path.exists() else ""):
-            return cls(
-                name, source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted), trusted
-            )
+        failure = "" if path.exists() else "is not a folder here, nor a model that the hub gave us"
+        with loading(name, failure):
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted)
+        return cls(name, source, config, trusted)
 
     @property
     def revision(self) -> str:
@@ -70,7 +72,24 @@ class Pretrained:
 
     @property
     def is_classifier(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        """Whether it gives scores: it is a stock sequence classifier, or a trunk with align's head."""
+        is_stock = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        return is_stock or getattr(self.config, HEAD_MARK, False)
+
+    @property
+    def scores_with_own_head(self) -> bool:
+        """Whether, as a reward model, it is a stock trunk with align's head, for want of a stock classifier."""
+        if self.is_classifier:
+            return getattr(self.config, HEAD_MARK, False)
+        if self._has_class(
+            "AutoModelForSequenceClassification", transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        ):
+            return False
+        return self._has_class("AutoModelForCausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+
+    def _has_class(self, auto_class: str, stock_classes: Any) -> bool:
+        """Whether Transformers, or the model's own code, has a class of this kind for its architecture."""
+        return type(self.config) in stock_classes or auto_class in getattr(self.config, "auto_map", {})
 
     @property
     def context(self) -> int | None:
@@ -84,16 +103,23 @@ class Pretrained:
 
     def usable_context(self, tokenizer: Any) -> int:
         """The context, or the tokenizer's limit. RoBERTa's config counts two positions that no token can have."""
-        context, limit = self.context or tokenizer.model_max_length, tokenizer.model_max_length
+        limit = tokenizer.model_max_length
+        context = self.context or limit
         return int(limit if 0 < context - limit <= 2 else context)
 
     def count_weights(self, as_scorer: bool) -> int:
-        """How many weights it has as a language model, or as a classifier with one output."""
-        config, kind = copy.deepcopy(self.config), transformers.AutoModelForCausalLM
-        if as_scorer:
-            config.num_labels, kind = 1, transformers.AutoModelForSequenceClassification
+        """How many weights it has as a language model, or as a reward model."""
+        config = copy.deepcopy(self.config)
+        kind = transformers.AutoModelForCausalLM
+        own_head = 0
+        if as_scorer and self.scores_with_own_head:
+            kind = transformers.AutoModel
+            own_head = config.get_text_config().hidden_size
+        elif as_scorer:
+            kind = transformers.AutoModelForSequenceClassification
+            config.num_labels = 1
         with loading(self.name), torch.device("meta"):
-            return int(kind.from_config(config, trust_remote_code=self.trusted).num_parameters())
+            return int(kind.from_config(config, trust_remote_code=self.trusted).num_parameters()) + own_head
 
     def tokenizer(self) -> Any:
         with loading(self.name, "has no tokenizer that loads"):
@@ -114,7 +140,7 @@ class Pretrained:
             getattr(self.config.get_text_config(), "eos_token_id", None),
             self.json("generation_config.json").get("eos_token_id"),
         )
-        return {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+        return {token for ids in named for token in listed(ids) if token is not None}
 
 
 @contextmanager
@@ -135,7 +161,7 @@ def loading(name: str, failure: str = "") -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without Transformers' own bars and load reports: we check what they would warn of."""
+    """Silence Transformers' progress bars and load reports. We check what they would warn of."""
     logging = transformers.utils.logging
     level = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -14,20 +14,27 @@ from align.errors import UserError
 from align.lm.model import Model, Trunk
 from align.lm.weights.lineage import adapter_folder, is_adapter_on
 from align.lm.weights.low_rank import ALPHA, round_once
+from align.lm.weights.trunk_with_head import TrunkWithHead
 from align.stored.pretrained import Pretrained, loading
+from align.stored.reward_head import HEAD_WEIGHT
 from align.system.files import share_weights_like
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of every name in peft's files
 
 
+def adapter_configs(trunk: Trunk) -> dict[str, Any]:
+    """peft's config of each adapter on this trunk, by the adapter's name."""
+    return getattr(trunk.stock, "peft_config", {})
+
+
 def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
-    """On every linear layer below the head. It starts as no change."""
+    """Add an adapter to every linear layer below the head, and switch it on. At first it changes nothing."""
     import peft
     from peft.tuners.lora import LoraLayer
 
     stock = trunk.stock
-    known = getattr(stock, "peft_config", {})
+    known = adapter_configs(trunk)
     if known:
         targets = next(iter(known.values())).target_modules
     else:
@@ -47,35 +54,42 @@ def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
 
 
 def adapter_weights(trunk: Trunk, name: str) -> dict[str, Tensor]:
-    """By their names in peft's files."""
-    return {
-        _filed(path, name): weight
-        for path, weight in trunk.stock.named_parameters()
-        if ".lora_" in path and f".{name}." in path.partition(".lora_")[2]
-    }
+    """An adapter's parameters, by their names in peft's files."""
+    return _select_adapter(trunk, name, dict(trunk.stock.named_parameters()))
 
 
-def _filed(path: str, adapter: str) -> str:
-    return PREFIX + path.replace(f".{adapter}.weight", ".weight")
+def _select_adapter(trunk: Trunk, name: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Pick one adapter's weights out of these, and give them their names in peft's files."""
+    import peft
+
+    # By default peft would ask the hub whether the base model's vocabulary has changed.
+    selected = peft.get_peft_model_state_dict(trunk.stock, weights, name, save_embedding_layers=False)
+    return {PREFIX + path: weight for path, weight in selected.items()}
+
+
+def read_adapter(folder: Path) -> dict[str, Tensor]:
+    with loading(str(folder)):
+        return safetensors.torch.load_file(folder / WEIGHTS)
 
 
 @torch.no_grad()
 def copy_adapter(trunk: Trunk, name: str, weights: Mapping[str, Tensor]) -> None:
     """Add an adapter that starts as these weights."""
-    add_adapter(trunk, name, next(len(weight) for path, weight in weights.items() if ".lora_A." in path))
+    rank = next(len(weight) for path, weight in weights.items() if ".lora_A." in path)
+    add_adapter(trunk, name, rank)
     for path, weight in adapter_weights(trunk, name).items():
         weight.copy_(weights[path])
 
 
 def scorer_on(trunk: Trunk, pretrained: Pretrained) -> Model | None:
-    """A reward model as an adapter on this trunk, if it is one."""
+    """Load a reward model as an adapter on this trunk. Returns None if it was not trained as one on these weights."""
     if not (pretrained.is_classifier and is_adapter_on(pretrained, trunk.pretrained)):
         return None
-    folder, name = adapter_folder(pretrained), f"reward{len(trunk.stock.peft_config)}"
-    with loading(str(folder)):
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
-    if (score := weights.get(f"{PREFIX}score.weight")) is None:
+    weights = read_adapter(adapter_folder(pretrained))
+    score = weights.get(PREFIX + HEAD_WEIGHT)
+    if score is None:
         return None
+    name = f"reward{len(adapter_configs(trunk))}"
     copy_adapter(trunk, name, weights)
     head = nn.Linear(score.shape[1], 1, bias=False, device=trunk.device).requires_grad_(False)
     head.weight.copy_(score)
@@ -83,32 +97,42 @@ def scorer_on(trunk: Trunk, pretrained: Pretrained) -> Model | None:
 
 
 def save_adapter(model: Model, masters: Mapping[str, Tensor], folder: Path) -> None:
-    """As peft loads it. A scorer's head goes with it."""
+    """Save the role's adapter as peft loads it, with a reward model's head.
+
+    peft's `save_pretrained` cannot do this: it belongs to a `PeftModel`, which would hold a second copy of the head,
+    and which our roles, each with its own head on a shared trunk, do without.
+    """
     import peft
 
     assert model.adapter is not None
-    paths = [name.removeprefix("backbone.") for name in masters]
-    heads = sorted(
-        {"pooler" if ".pooler." in path else path.partition(".")[0] for path in paths if ".lora_" not in path}
-    )
-    config = model.backbone.peft_config[model.adapter]
+    trained = {name.removeprefix("backbone."): master.cpu() for name, master in masters.items()}
+    head = {path: weight for path, weight in trained.items() if ".lora_" not in path}
+    head_modules = sorted({"pooler" if ".pooler." in path else path.partition(".")[0] for path in head})
+    if isinstance(model.backbone, TrunkWithHead):
+        head_modules = []  # peft has no classifier to put the head in, and loads the adapter on the causal LM
+    config = adapter_configs(model.trunk)[model.adapter]
     peft.LoraConfig(
         r=config.r,
         lora_alpha=ALPHA,
         target_modules=sorted(config.target_modules),
         fan_in_fan_out=config.fan_in_fan_out,
-        modules_to_save=heads or None,
-        task_type="SEQ_CLS" if heads else "CAUSAL_LM",
+        modules_to_save=head_modules or None,
+        task_type="SEQ_CLS" if head_modules else "CAUSAL_LM",
         base_model_name_or_path=model.trunk.pretrained.source,
     ).save_pretrained(str(folder))
-    weights = {_filed(path, model.adapter): master.cpu() for path, master in zip(paths, masters.values(), strict=True)}
+    weights = _select_adapter(model.trunk, model.adapter, trained)
+    weights |= {PREFIX + path: weight for path, weight in head.items()}
     safetensors.torch.save_file(weights, folder / WEIGHTS)
     share_weights_like(folder / "adapter_config.json")
 
 
 @torch.no_grad()
 def merge(masters: Mapping[str, Tensor], stock: Any) -> None:
-    """Into an fp32 copy of the starting model. In bf16, small updates would round away."""
+    """Merge an adapter and its head into an fp32 copy of the starting model. In bf16, small updates would round away.
+
+    peft's `merge_and_unload` would make each layer's update as a whole matrix before adding it, which takes that much
+    more memory and rounds differently. Nor does it know the earlier adapters, which `merge_update` also serves.
+    """
     for name, master in masters.items():
         path = name.removeprefix("backbone.")
         if ".lora_" not in path:

@@ -17,6 +17,7 @@ from align.errors import UserError
 from align.options.stored import find_summary, whereabouts
 from align.stored.manifest import CARD
 from align.stored.pretrained import Pretrained, loading
+from align.stored.reward_head import HEAD_MARK
 from align.system.hardware import Hardware
 
 RECORD = "align.json"  # in adapter/
@@ -24,7 +25,8 @@ MARK = "align_needs_fp32"  # in the config of a model that has an adapter merged
 
 # What saving a model changes in its config.
 _REWRITTEN = re.compile(
-    rf"{MARK}|architectures|dtype|vocab_size|\w+_token_id|id2label|label2id|problem_type|transformers_version|_\w+"
+    rf"{MARK}|{HEAD_MARK}|architectures|dtype|vocab_size|\w+_token_id"
+    r"|id2label|label2id|problem_type|transformers_version|_\w+"
 )
 
 
@@ -38,7 +40,7 @@ class Lineage:
 
 
 def lineage(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> Lineage:
-    """How to load a model. One with an adapter merged in is taken apart if it can be, and otherwise runs in fp32."""
+    """Decide how to load a model. A merged one loads as its base and adapter if it can, and otherwise in fp32."""
     if hardware.dtype == torch.float32 or not has_merged_adapter(pretrained):
         return Lineage(pretrained, (), hardware)
     if not trained_whole and (base := _find_base(pretrained)) is not None:
@@ -49,7 +51,7 @@ def lineage(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> 
 
 
 def has_merged_adapter(pretrained: Pretrained) -> bool:
-    """A model of format 1 has no mark, and is known by the adapter beside it or by its card."""
+    """Whether an adapter is merged into it. Format 1 has no mark, so the adapter beside it or its card tells."""
     if getattr(pretrained.config, MARK, False):
         return bool(pretrained.config.dtype == torch.float32)  # unless someone has rounded it since
     card = Path(pretrained.source, CARD)
@@ -73,6 +75,7 @@ def is_adapter_on(pretrained: Pretrained, base: Pretrained) -> bool:
 
 
 def _record(pretrained: Pretrained) -> dict[str, str]:
+    """What `record_base` wrote beside this model. It is empty if the model is not that of a LoRA run."""
     file = adapter_folder(pretrained) / RECORD
     if not (Path(pretrained.source).resolve().name == "model" and file.is_file()):
         return {}
@@ -82,9 +85,9 @@ def _record(pretrained: Pretrained) -> dict[str, str]:
 
 def _find_base(pretrained: Pretrained) -> Pretrained | None:
     """The model that its adapter was trained on, if that is still to be found, and unchanged."""
-    run, record = adapter_folder(pretrained).parent, _record(pretrained)
+    run = adapter_folder(pretrained).parent
     summary = find_summary(run)
-    if not record or summary is None or not (run / "adapter" / "adapter_config.json").is_file():
+    if not _record(pretrained) or summary is None or not (run / "adapter" / "adapter_config.json").is_file():
         return None
     on_the_hub = bool(summary["inputs"].get("--model on the hub"))
     for name in whereabouts(summary["options"]["model"], summary, run):

@@ -1,6 +1,8 @@
 """Loading weights into a role. One that is to be trained whole loads in fp32, and its `Optimiser` lowers that."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ from align.errors import UserError
 from align.lm.layouts.probe import choose_layout
 from align.lm.model import Model, Trunk
 from align.lm.weights import earlier_adapters
-from align.lm.weights.adapters import adapter_weights, add_adapter, copy_adapter
+from align.lm.weights.adapters import adapter_configs, adapter_weights, add_adapter, copy_adapter
 from align.lm.weights.lineage import lineage
+from align.lm.weights.trunk_with_head import TrunkWithHead
 from align.stored.pretrained import Pretrained, loading, quietly
+from align.stored.reward_head import HEAD_WEIGHT
 from align.system.hardware import Hardware
 from align.system.terminal import say
 
@@ -21,52 +25,44 @@ ONE_OUTPUT = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": 
 
 
 def load_policy(pretrained: Pretrained, hardware: Hardware, trainable: bool = False, rank: int | None = None) -> Model:
-    """With a `rank`, an adapter trains in place of the weights."""
+    """Load a causal LM. With a `rank`, an adapter trains in place of its weights."""
     if pretrained.is_classifier:
         raise UserError(f"{pretrained.name} is a classifier or reward model, and cannot write replies.")
-    trunk, missing = _load(transformers.AutoModelForCausalLM, pretrained, hardware, trainable and not rank)
-    _require_weights(pretrained, missing)
-    if not getattr(trunk.stock.config, "is_decoder", True) and hasattr(trunk.stock.base_model, "encoder"):
-        raise UserError(f"{pretrained.name} is an encoder, and cannot write replies.")
-    model = _probed(Model(trunk), aloud=True)
-    if finer := _finer(trunk):
-        del model, trunk
-        return load_policy(pretrained, finer, trainable, rank)
-    return _to_train(model, "policy", rank) if trainable else model
+    load = partial(_load_causal_lm, pretrained, trained_whole=trainable and not rank)
+    model = _load_with_fp32_fallback(load, hardware)
+    return _make_trainable(model, "policy", rank) if trainable else model
 
 
 def load_scorer(pretrained: Pretrained, hardware: Hardware, trainable: bool = False, rank: int | None = None) -> Model:
-    """A sequence classifier. One that is to be trained has one output, and a new head unless it had such a one."""
+    """Load a reward model or a sequence classifier.
+
+    One that is to be trained may start from a language model. It has one output, and gets a new head if it had none.
+    """
     if not trainable and not pretrained.is_classifier:
         raise UserError(
             f"{pretrained.name} is not a reward model or sequence classifier, so its scores would be random. "
             "Train one with align reward."
         )
-    kind, options = transformers.AutoModelForSequenceClassification, ONE_OUTPUT if trainable else {}
-    trunk, missing = _load(kind, pretrained, hardware, trainable and not rank, **options)
-    inside = trunk.stock.base_model_prefix + "."
-    on_top = [name for name, _ in trunk.stock.named_parameters() if not name.startswith(inside) or ".pooler." in name]
-    _require_weights(pretrained, missing - set(on_top if trainable else ()))
-    head = getattr(trunk.stock, "score", None)  # a decoder's: no bias, and read at the last token
-    if not isinstance(head, nn.Linear):
-        head = None
-    elif "score.weight" in missing:
-        nn.init.zeros_(head.weight)
-    model = _probed(Model(trunk, head), aloud=True)
-    if finer := _finer(trunk):
-        del model, trunk
-        return load_scorer(pretrained, finer, trainable, rank)
-    if head is not None:
-        head.float()
-    return _to_train(model, "reward", rank, [f"backbone.{name}" for name in on_top]) if trainable else model
+    load = partial(_load_classifier, pretrained, trainable=trainable, trained_whole=trainable and not rank)
+    model = _load_with_fp32_fallback(load, hardware)
+    if model.head is not None:
+        model.head.float()
+    if not trainable:
+        return model
+    return _make_trainable(model, "reward", rank, [f"backbone.{name}" for name in _head_names(model.backbone)])
+
+
+def scorer_class(pretrained: Pretrained) -> Any:
+    """The class that loads this model as a reward model."""
+    return TrunkWithHead if pretrained.scores_with_own_head else transformers.AutoModelForSequenceClassification
 
 
 def reference_for(policy: Model) -> Model:
     """The policy as it was loaded, frozen. Under LoRA, that is its own trunk with no adapter."""
     trunk = policy.trunk
     if policy.adapter is None:
-        reference = Model(_load(transformers.AutoModelForCausalLM, trunk.pretrained, trunk.hardware, False)[0])
-        _probed(reference)
+        reference = _load_causal_lm(trunk.pretrained, trunk.hardware, trained_whole=False)
+        _probe(reference)
     else:
         reference = Model(trunk)
     reference.temperature = policy.temperature
@@ -74,22 +70,27 @@ def reference_for(policy: Model) -> Model:
 
 
 def critic_from(source: Model, rank: int | None = None) -> Model:
-    """A scorer's weights and head, or a policy's starting weights with a zero head. It trains none of the source's."""
+    """Make a critic that starts as a reward model, or as a policy's starting weights with a zero head.
+
+    It trains none of the source's weights.
+    """
     size = (source.head or source.backbone.get_output_embeddings()).weight.shape[1]
-    head, trunk = nn.Linear(size, 1, device=source.device), source.trunk
+    head = nn.Linear(size, 1, device=source.device)
     weight = torch.zeros(1, size) if source.head is None else source.head.weight
     head.load_state_dict({"weight": weight, "bias": torch.zeros(1)})
+    trunk = source.trunk
     if not rank:
         stock, _ = load_stock(transformers.AutoModel, trunk.pretrained, torch.float32)
-        trunk = Trunk(stock, trunk.pretrained, trunk.hardware)
-        return _to_train(_probed(Model(trunk, head)), "critic", None)
+        critic = Model(Trunk(stock, trunk.pretrained, trunk.hardware), head)
+        _probe(critic)
+        return _make_trainable(critic, "critic", None)
     if source.head is not None and source.adapter is not None:
         copy_adapter(trunk, "critic", adapter_weights(trunk, source.adapter))
-    return _to_train(Model(trunk, head), "critic", rank, ["head.weight", "head.bias"])
+    return _make_trainable(Model(trunk, head), "critic", rank, ["head.weight", "head.bias"])
 
 
 def load_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
-    """On the CPU. Returns also the names of the weights that its files did not have."""
+    """Load a model on the CPU. Also returns the names of the weights that its files did not have."""
     # The stock default leaves out attention caps, so a capped model would not be itself.
     capped = getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None)
     with loading(pretrained.name):
@@ -108,15 +109,62 @@ def load_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options:
     return stock, {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
 
 
-def _load(kind: Any, pretrained: Pretrained, hardware: Hardware, whole: bool, **options: Any) -> tuple[Trunk, set[str]]:
-    """A model that is to be trained `whole` loads in fp32. A LoRA run's loads as its `lineage` says."""
-    parts = lineage(pretrained, hardware, whole)
+def _load_with_fp32_fallback(load: Callable[[Hardware], Model], hardware: Hardware) -> Model:
+    """Load and probe a model. Load it again in fp32 if the precision was left to us, and bf16 would spoil it."""
+    model = load(hardware)
+    name = model.trunk.pretrained.name
+    hardware = model.trunk.hardware
+    if reason := _probe(model):
+        say(f"{name} runs on padded batches: {reason}.")
+    if not (model.trunk.needs_fp32 and hardware.auto_precision and hardware.dtype == torch.bfloat16):
+        return model
+    say(f"{name} runs in fp32: its attention scores are too large for bf16.")
+    del model  # so that the two copies are not held at once
+    return _load_with_fp32_fallback(load, replace(hardware, dtype=torch.float32))
+
+
+def _load_causal_lm(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> Model:
+    trunk, missing = _load_trunk(transformers.AutoModelForCausalLM, pretrained, hardware, trained_whole)
+    _require_weights(pretrained, missing)
+    if not getattr(trunk.stock.config, "is_decoder", True) and hasattr(trunk.stock.base_model, "encoder"):
+        raise UserError(f"{pretrained.name} is an encoder, and cannot write replies.")
+    return Model(trunk)
+
+
+def _load_classifier(pretrained: Pretrained, hardware: Hardware, trainable: bool, trained_whole: bool) -> Model:
+    options = ONE_OUTPUT if trainable else {}
+    trunk, missing = _load_trunk(scorer_class(pretrained), pretrained, hardware, trained_whole, **options)
+    may_be_new = _head_names(trunk.stock) if trainable else []
+    _require_weights(pretrained, missing - set(may_be_new))
+    head = getattr(trunk.stock, "score", None)  # a decoder's has no bias, and is read at the last token
+    if not isinstance(head, nn.Linear):
+        return Model(trunk)
+    if HEAD_WEIGHT in missing:
+        nn.init.zeros_(head.weight)
+    return Model(trunk, head)
+
+
+def _head_names(classifier: Any) -> list[str]:
+    """The names of the weights that a classifier has on top of its trunk, an encoder's pooler among them."""
+    inside = classifier.base_model_prefix + "."
+    return [name for name, _ in classifier.named_parameters() if not name.startswith(inside) or ".pooler." in name]
+
+
+def _load_trunk(
+    kind: Any, pretrained: Pretrained, hardware: Hardware, trained_whole: bool, **options: Any
+) -> tuple[Trunk, set[str]]:
+    """Load a trunk, and return it with the names of the weights that its files did not have.
+
+    A model that is to be trained whole loads in fp32. A LoRA run's model loads as its `lineage` says.
+    """
+    parts = lineage(pretrained, hardware, trained_whole)
     if parts.hardware != hardware:
-        cause = "it is trained whole" if whole else "its adapter and unchanged base are not both at hand"
+        cause = "it is trained whole" if trained_whole else "its adapter and unchanged base are not both at hand"
         say(f"{pretrained.name} runs in fp32: bf16 would round away what LoRA taught it, and {cause}.")
-    if parts.adapters and kind is transformers.AutoModelForSequenceClassification:
+    if parts.adapters and kind is not transformers.AutoModelForCausalLM:
         options = ONE_OUTPUT
-    stock, missing = load_stock(kind, parts.base, torch.float32 if whole else parts.hardware.dtype, **options)
+    dtype = torch.float32 if trained_whole else parts.hardware.dtype
+    stock, missing = load_stock(kind, parts.base, dtype, **options)
     for folder in parts.adapters:
         missing -= earlier_adapters.attach(stock, folder)
     return Trunk(stock, pretrained, parts.hardware), missing
@@ -127,30 +175,22 @@ def _require_weights(pretrained: Pretrained, missing: set[str]) -> None:
         raise UserError(f"{pretrained.name} lacks weights that this role needs, such as {min(missing)}.")
 
 
-def _probed(model: Model, aloud: bool = False) -> Model:
+def _probe(model: Model) -> str | None:
+    """Choose the model's layout. Returns the reason, if it must run on padded batches."""
     with quietly():
-        reason = choose_layout(model)
-    if reason and aloud:
-        say(f"{model.trunk.pretrained.name} runs on padded batches: {reason}.")
-    return model
+        return choose_layout(model)
 
 
-def _finer(trunk: Trunk) -> Hardware | None:
-    """What to load it again for, if the precision was left to us and bf16 would spoil its results."""
-    if not (trunk.needs_fp32 and trunk.hardware.auto_precision and trunk.hardware.dtype == torch.bfloat16):
-        return None
-    say(f"{trunk.pretrained.name} runs in fp32: its attention scores are too large for bf16.")
-    return replace(trunk.hardware, dtype=torch.float32)
-
-
-def _to_train(model: Model, role: str, rank: int | None, heads: list[str] | None = None) -> Model:
+def _make_trainable(model: Model, role: str, rank: int | None, heads: Collection[str] = ()) -> Model:
+    """Mark what is to train: every weight or, with a `rank`, the role's adapter and the weights named in `heads`."""
     weights = dict(model.named_parameters())
     if rank:
         _ = model.trunk.pretrained.identity  # noted now, so that saving can tell whether the folder has changed since
-        if not adapter_weights(model.trunk, role):
+        if role not in adapter_configs(model.trunk):
             add_adapter(model.trunk, role, rank)
-        model.adapter, own = role, set(adapter_weights(model.trunk, role).values())
-        weights = {name: weight for name, weight in model.named_parameters() if weight in own or name in (heads or ())}
+        model.adapter = role
+        in_adapter = set(adapter_weights(model.trunk, role).values())
+        weights = {name: weight for name, weight in model.named_parameters() if weight in in_adapter or name in heads}
     model.trained = list(weights)
     for weight in weights.values():
         weight.requires_grad_(True)

@@ -14,11 +14,13 @@ from align.lm.model import Trunk
 from align.lm.optimiser import Optimiser
 from align.lm.weights.adapters import merge, merge_update, save_adapter
 from align.lm.weights.lineage import MARK, has_merged_adapter, record_base
-from align.lm.weights.loading import ONE_OUTPUT, load_stock
+from align.lm.weights.loading import ONE_OUTPUT, load_stock, scorer_class
 from align.lm.weights.low_rank import frozen_updates
 from align.lm.weights.sharding import local, whole
+from align.lm.weights.trunk_with_head import TrunkWithHead
 from align.options.shared import listed
 from align.stored.pretrained import quietly
+from align.stored.reward_head import HEAD_MARK
 from align.system import processes
 from align.system.allocator import release_freed_memory
 from align.system.files import share_weights_like
@@ -31,7 +33,8 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None, st
     A `pad_token_id` beyond the model's vocabulary gets an embedding of zeros. The saved model stops generating at any
     of `stop_ids`. Every process must call this.
     """
-    model, masters = optimiser.model, optimiser.weights()
+    model = optimiser.model
+    masters = optimiser.weights()
     stock: Any = model.backbone if model.adapter is None else _starting_model(model.trunk)
     if not processes.is_main():
         return
@@ -41,21 +44,13 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None, st
     else:
         merge(masters, stock)
         weights = stock.state_dict()
-    config = copy.deepcopy(stock.config)
+    config = _saved_config(stock, pad_token_id)
     if pad_token_id is not None:
-        embedding, text = stock.get_input_embeddings().weight, config.get_text_config()
-        if (extra := pad_token_id + 1 - len(embedding)) > 0:
-            name = next(name for name, weight in stock.named_parameters() if weight is embedding)
-            weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, extra))
-            text.vocab_size = pad_token_id + 1
-        config.pad_token_id = text.pad_token_id = pad_token_id
+        _extend_embedding(stock, weights, config, pad_token_id + 1)
     if stock.can_generate():
-        named = listed(stock.generation_config.eos_token_id)
-        if missing := sorted(set(stop_ids) - set(named)):
-            stock.generation_config.eos_token_id = [*named, *missing]
+        _add_stop_ids(stock.generation_config, stop_ids)
     with quietly():
         stock.save_pretrained(folder, state_dict=weights)
-    config.architectures, config.dtype = [type(stock).__name__], torch.float32
     if model.adapter is not None or has_merged_adapter(model.trunk.pretrained):
         setattr(config, MARK, True)
     config.save_pretrained(folder)
@@ -65,11 +60,42 @@ def save(optimiser: Optimiser, folder: Path, pad_token_id: int | None = None, st
         record_base(folder / "adapter", model.trunk.pretrained, folder)
 
 
+def _saved_config(stock: Any, pad_token_id: int | None) -> Any:
+    config = copy.deepcopy(stock.config)
+    config.dtype = torch.float32
+    if isinstance(stock, TrunkWithHead):
+        # The trunk keeps its own pad id. No classifier will pool by it, and XGLM's table of positions depends on it.
+        config.architectures = [type(stock.base_model).__name__]
+        setattr(config, HEAD_MARK, True)
+        return config
+    config.architectures = [type(stock).__name__]
+    if pad_token_id is not None:
+        config.pad_token_id = pad_token_id
+        config.get_text_config().pad_token_id = pad_token_id
+    return config
+
+
+def _extend_embedding(stock: Any, weights: dict[str, Tensor], config: Any, vocab_size: int) -> None:
+    """If the embedding has fewer rows than this, add rows of zeros to it in `weights`, and note that in `config`."""
+    embedding = stock.get_input_embeddings().weight
+    extra_rows = vocab_size - len(embedding)
+    if extra_rows > 0:
+        name = next(name for name, weight in stock.named_parameters() if weight is embedding)
+        weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, extra_rows))
+        config.get_text_config().vocab_size = vocab_size
+
+
+def _add_stop_ids(generation_config: Any, stop_ids: Collection[int]) -> None:
+    named = listed(generation_config.eos_token_id)
+    if missing := sorted(set(stop_ids) - set(named)):
+        generation_config.eos_token_id = [*named, *missing]
+
+
 def _starting_model(trunk: Trunk) -> Any:
     """An fp32 copy of the model that the adapters were trained on. Only the main process gets it."""
     pretrained = trunk.pretrained
-    scorer = type(trunk.stock).__name__.endswith("ForSequenceClassification")
-    kind = transformers.AutoModelForSequenceClassification if scorer else transformers.AutoModelForCausalLM
+    is_scorer = isinstance(trunk.stock, TrunkWithHead) or type(trunk.stock).__name__.endswith("SequenceClassification")
+    kind = scorer_class(pretrained) if is_scorer else transformers.AutoModelForCausalLM
     release_freed_memory()
     if processes.on_main(pretrained.has_changed)():
         say(f"{pretrained.name} has changed during the run, so model/ is made from the weights in memory.")
@@ -77,7 +103,8 @@ def _starting_model(trunk: Trunk) -> Any:
         return _rebuilt(kind, trunk, frozen) if processes.is_main() else None
     if not processes.is_main():
         return None
-    stock, _ = load_stock(kind, pretrained, torch.float32, **(ONE_OUTPUT if scorer else {}))
+    options = ONE_OUTPUT if is_scorer else {}
+    stock, _ = load_stock(kind, pretrained, torch.float32, **options)
     if pretrained.has_changed():
         raise UserError(f"{pretrained.name} changed while it was being read. Put it back, and resume the run.")
     return stock
