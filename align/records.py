@@ -45,6 +45,12 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """Everything that follows a prompt, as token ids. In reinforcement learning, this is one episode.
+
+    Between the model's turns there may be tokens from a user, a tool or an environment. The model reads those, but
+    they are not its actions, and they do not end the episode.
+    """
+
     ids: Ids
     ended: bool = True  # False when a token limit cut it off
     trained: Sequence[int] | None = None  # 1 for each token that the model itself wrote; None is all of them
@@ -56,14 +62,14 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """A prompt and the replies that share it, as token ids."""
+    """A prompt and the replies that share it, as token ids. The groups of a batch may differ in size."""
 
     prompt: Ids
     replies: tuple[Reply, ...] = ()
 
     @property
     def length(self) -> int:
-        """Of the prompt with its longest reply."""
+        """The number of tokens in the prompt and its longest reply."""
         return len(self.prompt) + max((len(reply.ids) for reply in self.replies), default=0)
 
 
@@ -78,15 +84,15 @@ class Response:
 
 
 def by_prompt(responses: Sequence[Response]) -> list[list[Response]]:
-    """The runs of responses to one and the same example."""
+    """Group the consecutive responses that answer one and the same example."""
     return [list(same) for _, same in groupby(responses, key=lambda response: id(response.example))]
 
 
 def as_messages(text: Text, role: str) -> list[Message]:
-    """A bare string is one turn by `role`."""
+    """Return the text as turns of a conversation. A bare string is one turn by `role`."""
     return [{"role": role, "content": text}] if isinstance(text, str) else list(text)
 
 
 def last_said(text: Text, role: str) -> str:
-    """The bare string, or the last thing that `role` said."""
+    """Return the bare string, or the last thing that `role` said."""
     return next((turn["content"] for turn in reversed(as_messages(text, role)) if turn["role"] == role), "")

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from align.checks.verdict import require
-from align.objectives import Episodes, Objective
+from align.objectives import Objective, PolicyBatch
 from align.options import CheckOptions, resolve
 from align.options.shared import ClippedGAEOptions
+from align.rl import Episodes
 from align.system.functions import refuse_unused
 
 ACTIONS, DEPTH, STOP = 3, 3, 2  # the tree of episodes: action 2 ends one early
@@ -32,10 +33,12 @@ def _slopes(
 
     KL and entropy terms are at rest, unless the policy has `drifted` from the reference.
     """
-    old = torch.full_like(log_ratio, -1.1)
-    logp = (old + log_ratio).requires_grad_()
-    reference, entropy = (old - 2 * log_ratio, -logp) if drifted else (logp.detach(), -old)
-    return torch.autograd.grad(objective.loss(logp, old, reference, entropy, advantages, mask)[mask].sum(), logp)[0]
+    old_logp = torch.full_like(log_ratio, -1.1)
+    logp = (old_logp + log_ratio).requires_grad_()
+    ref_logp = old_logp - 2 * log_ratio if drifted else logp.detach()
+    entropy = -logp if drifted else -old_logp
+    losses = objective.loss(PolicyBatch(logp, old_logp, ref_logp, entropy, advantages, mask))
+    return torch.autograd.grad(losses[mask].sum(), logp)[0]
 
 
 def _advantages(objective: Objective, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from align.system.functions import UserFunction
 
 
 def try_gradient(loss: Callable[[Tensor], Tensor], point: Tensor) -> None:
+    """Refuse a loss through which torch cannot take a gradient at this point."""
     with torch.enable_grad():
         losses = loss(point.clone().requires_grad_())
         try:
@@ -22,7 +23,7 @@ def try_gradient(loss: Callable[[Tensor], Tensor], point: Tensor) -> None:
 def call_on_tensors(
     function: UserFunction, flag: str, tensors: dict[str, Tensor], numbers: dict[str, float], unit: str = "token"
 ) -> Tensor:
-    """The result must have the first tensor's shape."""
+    """Call the function with the arguments that it asks for. Its result must have the first tensor's shape."""
     offered: dict[str, Any] = {**tensors, **numbers}
     function.check(offered, flag)
     shape = list(next(iter(tensors.values())).shape)

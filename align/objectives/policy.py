@@ -1,10 +1,8 @@
 """Policy losses and advantages, for trainers, agents and the checks alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from align import rl
@@ -14,101 +12,106 @@ from align.options.shared import SurrogateOptions
 from align.system.functions import UserFunction
 
 
-@dataclass(frozen=True)
-class Episodes:
-    """Steps as [rows, time]. A row may hold several episodes, or parts of them."""
+class PolicyBatch(NamedTuple):
+    """What a policy loss is computed from. Every tensor is [replies, tokens], or [steps] for an agent."""
 
-    rewards: Tensor
-    values: Tensor
-    next_values: Tensor
-    terminated: Tensor
-    truncated: Tensor
+    logp: Tensor  # under the policy that is being trained, with its gradient
+    old_logp: Tensor  # under the policy that sampled the rollout
+    ref_logp: Tensor  # under the reference model
+    entropy: Tensor
+    advantages: Tensor
     mask: Tensor
-
-    @classmethod
-    def of_replies(cls, rewards: Tensor, values: Tensor, mask: Tensor) -> "Episodes":
-        """A reply is scored as it stands, cut off or not, so its last token always ends the episode."""
-        last = mask & ~F.pad(mask[:, 1:], (0, 1))
-        return cls(rewards, values, F.pad(values[:, 1:], (0, 1)), last, torch.zeros_like(last), mask)
-
-    def gae(self, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-        return rl.gae(
-            self.rewards, self.values, self.next_values, self.terminated, self.truncated, self.mask, gamma, lam
-        )
-
-    def one_a_row(self) -> tuple["Episodes", Tensor]:
-        """The same steps in the same order with a row for each episode, as replies are, and each new row's old one."""
-        last = F.pad(~self.mask[:, 1:], (0, 1), value=True)
-        cut = self.truncated | (last & ~self.terminated)
-        ends = (self.terminated | cut)[self.mask].nonzero()[:, 0]
-        lengths = ends.diff(prepend=ends.new_full((1,), -1))
-        mask = torch.arange(self.mask.shape[1], device=ends.device) < lengths[:, None]
-        parts = (self.rewards, self.values, self.next_values, self.terminated, cut, self.mask)
-        spread = (part.new_zeros(mask.shape).masked_scatter(mask, part[self.mask]) for part in parts)
-        return Episodes(*spread), self.mask.nonzero()[ends, 0]
 
 
 class Objective:
-    """`baseline` gives the algorithm's own advantages, by default whitened GAE.
+    """Applies `--advantage`, `--loss` and `--entropy-coef` to an algorithm's own advantages and loss.
 
     A user's functions are tried on a small batch at once, so that a mistake in them costs no waiting.
     """
 
-    def __init__(self, options: SurrogateOptions, baseline: Callable[[Episodes], Tensor] | None = None) -> None:
-        self.options, self.clip = options, options.clip
-        self.gamma, self.lam = getattr(options, "gamma", 1.0), getattr(options, "lam", 1.0)
-        self._baseline = baseline or self._whitened_gae
-        self._loss, self._advantage = (
-            None if function is None else UserFunction(function, options.settings)
-            for function in (options.loss, options.advantage)
-        )
+    def __init__(self, options: SurrogateOptions) -> None:
+        self.options = options
+        self.clip = options.clip
+        self.gamma = getattr(options, "gamma", 1.0)
+        self.lam = getattr(options, "lam", 1.0)
+        self._loss = None if options.loss is None else UserFunction(options.loss, options.settings)
+        self._advantage = None if options.advantage is None else UserFunction(options.advantage, options.settings)
         self.functions = [function for function in (self._loss, self._advantage) if function]
-        mask, steps = torch.tensor([[True, True, True], [True, True, False]]), -torch.arange(1.0, 7).view(2, 3) / 4
-        if self._advantage:
-            self.advantages(Episodes.of_replies(steps * mask, steps.square() * mask, mask), torch.zeros(2).long())
-        try_gradient(lambda logp: self.loss(logp, steps, steps, -logp, steps + 1, mask), steps)
+        self._try_functions()
 
-    def _whitened_gae(self, episodes: Episodes) -> Tensor:
-        return rl.whiten(episodes.gae(self.gamma, self.lam)[0], episodes.mask)
+    def _try_functions(self) -> None:
+        mask = torch.tensor([[True, True, True], [True, True, False]])
+        numbers = -torch.arange(1.0, 7).view(2, 3) / 4
+        if self._advantage:
+            rewards = numbers.masked_fill(~mask, 0.0)
+            self.advantages(rl.Episodes.of_replies(rewards, rewards.square(), mask), torch.zeros(2, dtype=torch.long))
+
+        def loss(logp: Tensor) -> Tensor:
+            return self.loss(PolicyBatch(logp, numbers, numbers, entropy=-logp, advantages=numbers + 1, mask=mask))
+
+        try_gradient(loss, numbers)
 
     @property
     def needs_entropy(self) -> bool:
-        """It takes work to find."""
+        """Whether the loss uses the policy's entropy, which is costly and so is computed only on request."""
         return bool(self.options.entropy_coef) or (self._loss is not None and self._loss.takes("entropy"))
 
-    def advantages(self, episodes: Episodes, groups: Tensor) -> Tensor:
-        """`groups` numbers the rows, alike for those that share a prompt. A user's advantages are used as they are."""
+    def final_advantages(self, advantages: Tensor, episodes: rl.Episodes, groups: Tensor) -> Tensor:
+        """Return an algorithm's own advantages, or in their place those of `--advantage`."""
         if self._advantage is None:
-            return self._baseline(episodes)
-        whole, rows = episodes.one_a_row()
-        offered = vars(whole) | {"groups": groups[rows]}
-        found = call_on_tensors(self._advantage, "--advantage", offered, self._numbers()).detach().float()[whole.mask]
-        if not found.isfinite().all():
-            raise UserError(f"--advantage: {self._advantage.name} returned a value that is not finite.")
-        return torch.zeros_like(episodes.rewards).masked_scatter(episodes.mask, found)
+            return advantages
+        return self._user_advantages(self._advantage, episodes, groups)
 
-    def loss(
-        self, logp: Tensor, old_logp: Tensor, ref_logp: Tensor, entropy: Tensor, advantages: Tensor, mask: Tensor
+    def final_loss(self, surrogate: Tensor, batch: PolicyBatch) -> Tensor:
+        """Return an algorithm's own loss, or in its place `--loss`, less the entropy bonus."""
+        losses = surrogate if self._loss is None else self._user_loss(self._loss, batch)
+        if self.options.entropy_coef:
+            return losses - self.options.entropy_coef * batch.entropy
+        return losses
+
+    def advantages(self, episodes: rl.Episodes, groups: Tensor) -> Tensor:
+        """Return the final advantages of PPO, whose own are whitened GAE."""
+        advantages, _ = episodes.gae(self.gamma, self.lam)
+        return self.final_advantages(rl.whiten(advantages, episodes.mask), episodes, groups)
+
+    def loss(self, batch: PolicyBatch) -> Tensor:
+        """Return the final loss of PPO, whose own is the clipped surrogate."""
+        return self.final_loss(rl.clipped_surrogate(batch.logp - batch.old_logp, batch.advantages, self.clip), batch)
+
+    def step_loss(
+        self, logp: Tensor, old_logp: Tensor, ref_logp: Tensor, entropy: Tensor | None, advantages: Tensor
     ) -> Tensor:
-        """One value a step, the entropy bonus included."""
+        """Return the loss of each of an agent's steps. To a user's loss, each is a reply of one token."""
+        if entropy is None:
+            entropy = torch.zeros_like(old_logp)
+        batch = PolicyBatch(logp, old_logp, ref_logp, entropy, advantages, torch.ones_like(old_logp, dtype=torch.bool))
         if self._loss is None:
-            losses = rl.clipped_surrogate(logp - old_logp, advantages, self.clip)
-        else:
-            offered = {"log_ratio": logp - old_logp, "advantages": advantages, "logp": logp, "ref_logp": ref_logp}
-            losses = call_on_tensors(
-                self._loss, "--loss", offered | {"entropy": entropy, "mask": mask}, self._numbers()
-            )
-            if not losses.requires_grad:
-                raise UserError(f"--loss: what {self._loss.name} returns has no gradient. Use log_ratio or logp.")
-        return losses - self.options.entropy_coef * entropy if self.options.entropy_coef else losses
+            return self.loss(batch)
+        return self.loss(PolicyBatch(*(steps[:, None] for steps in batch)))[:, 0]
 
-    def step_loss(self, logp: Tensor, old: Tensor, ref: Tensor, entropy: Tensor | None, advantages: Tensor) -> Tensor:
-        """For an agent's lone steps. To a user's loss, each is a reply of one token."""
-        steps = logp, old, ref, torch.zeros_like(old) if entropy is None else entropy, advantages
-        mask = torch.ones_like(old, dtype=torch.bool)
-        if self._loss is None:
-            return self.loss(*steps, mask)
-        return self.loss(*(x[:, None] for x in (*steps, mask)))[:, 0]
+    def _user_advantages(self, function: UserFunction, episodes: rl.Episodes, groups: Tensor) -> Tensor:
+        """The function sees each episode as a row with its gaps closed, so it need not know of them."""
+        unbroken, source_rows = episodes.one_per_row()
+        offered = vars(unbroken) | {"groups": groups[source_rows]}
+        result = call_on_tensors(function, "--advantage", offered, self._hyperparameters())
+        advantages = rl.move_steps(result.detach().float(), unbroken.mask, episodes.mask)
+        if not advantages.isfinite().all():
+            raise UserError(f"--advantage: {function.name} returned a value that is not finite.")
+        return advantages
 
-    def _numbers(self) -> dict[str, float]:
+    def _user_loss(self, function: UserFunction, batch: PolicyBatch) -> Tensor:
+        offered = {
+            "log_ratio": batch.logp - batch.old_logp,
+            "advantages": batch.advantages,
+            "logp": batch.logp,
+            "ref_logp": batch.ref_logp,
+            "entropy": batch.entropy,
+            "mask": batch.mask,
+        }
+        losses = call_on_tensors(function, "--loss", offered, self._hyperparameters())
+        if not losses.requires_grad:
+            raise UserError(f"--loss: what {function.name} returns has no gradient. Use log_ratio or logp.")
+        return losses
+
+    def _hyperparameters(self) -> dict[str, float]:
         return {"clip": self.clip, "gamma": self.gamma, "lam": self.lam}

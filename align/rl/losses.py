@@ -24,8 +24,8 @@ def value_loss(values: Steps, returns: Steps, old_values: Steps | None = None, c
     """½(V - G)². With `clip`, a value gains nothing by moving further than that from its old one."""
     loss = F.mse_loss(values, returns, reduction="none")
     if clip is not None and old_values is not None:
-        held = old_values + (values - old_values).clamp(-clip, clip)
-        loss = torch.maximum(loss, (held - returns).square())
+        clipped_values = old_values + (values - old_values).clamp(-clip, clip)
+        loss = torch.maximum(loss, (clipped_values - returns).square())
     return loss / 2
 
 
@@ -52,5 +52,6 @@ def ipo(chosen: Pairs, rejected: Pairs, label: Pairs | float, margin: Pairs | fl
 
     `chosen` and `rejected` are β times the log-ratios. Unlike Bradley-Terry's, its optimum is finite on sure labels.
     """
-    lead, target = (chosen - rejected - margin) / beta, 1 / (2 * beta)
+    lead = (chosen - rejected - margin) / beta
+    target = 1 / (2 * beta)
     return label * (lead - target).square() + (1 - label) * (lead + target).square()

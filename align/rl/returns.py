@@ -2,11 +2,14 @@
 
 An episode is `terminated` when it really ends, so nothing follows. It is `truncated` when a limit cuts it: the value
 of the state that it reached still counts, but the next column belongs to another episode.
+
+Steps outside a mask are stepped over: they earn nothing, discount nothing and end nothing.
 """
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+
+from align.rl.masks import closed_up, has_gaps, move_steps
 
 Steps = Float[Tensor, "*batch time"]
 Flags = Bool[Tensor, "*batch time"]
@@ -17,7 +20,9 @@ def discounted_returns(rewards: Steps, ends: Flags, gamma: float) -> Steps:
 
     Each round doubles the `span` of steps that every sum covers, so there are log₂ T rounds.
     """
-    returns, ended, span = rewards.clone(), ends.clone(), 1
+    returns = rewards.clone()
+    ended = ends.clone()
+    span = 1
     while span < rewards.shape[-1]:
         returns[..., :-span] += gamma**span * returns[..., span:].masked_fill(ended[..., :-span], 0.0)
         ended[..., :-span] = ended[..., :-span] | ended[..., span:]
@@ -47,9 +52,19 @@ def gae(
 ) -> tuple[Steps, Steps]:
     """Advantages A_t = Σ_k (γλ)^k δ_{t+k}, and the critic's targets A_t + V(s_t) (Schulman et al. 2016, eq. 16).
 
-    `next_values` are those of the states really reached, never of a reset. Steps outside the mask give zero.
+    `next_values` are those of the states really reached, never of a reset: before a gap in the mask, that is the state
+    in which the policy next acts. Steps outside the mask give zero.
     """
-    outside = torch.zeros_like(terminated) if mask is None else ~mask
-    errors = td_error(rewards, values, next_values, terminated, gamma).masked_fill(outside, 0.0)
-    advantages = discounted_returns(errors, terminated | truncated | outside, gamma * lam)
+    errors = td_error(rewards, values, next_values, terminated, gamma)
+    ends = terminated | truncated
+    if mask is None:
+        advantages = discounted_returns(errors, ends, gamma * lam)
+        return advantages, advantages + values
+    outside = ~mask
+    if has_gaps(mask):
+        closed = closed_up(mask)
+        sums = discounted_returns(move_steps(errors, mask, closed), move_steps(ends, mask, closed), gamma * lam)
+        advantages = move_steps(sums, closed, mask)
+    else:
+        advantages = discounted_returns(errors.masked_fill(outside, 0.0), ends, gamma * lam)
     return advantages, (advantages + values).masked_fill(outside, 0.0)

@@ -18,13 +18,13 @@ class Schedule:
         return max(self.warm_up * self.steps, 1.0)
 
     def share(self, step: int) -> float:
-        """`step` counts from 0, so the last one still has some rate."""
+        """Return the share of the full rate. `step` counts from 0, so the last one still has some."""
         rising = (step + 1 - self.rise_from) / self._warm_up_steps
         falling = self.level * (1 - (step - self.start) / (self.steps - self.start))
         return max(0.0, min(rising, falling))
 
     def extended(self, done: int, steps: int) -> "Schedule":
-        """With more steps, the rate warms up from where it is to that of a run which had them from the start."""
+        """Return the schedule for more steps. It warms up from the present rate to that of a run that long."""
         if steps == self.steps:
             return self
         start = min(done, steps - 1)

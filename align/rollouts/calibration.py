@@ -35,11 +35,12 @@ class Calibration:
         """
         usual = statistics.median(rewards)
         if _are_alike(rewards):
-            return cls(usual, math.inf, usual)
+            return cls(centre=usual, scale=math.inf, lowest=usual)
         prize = statistics.fmean(abs(reward - usual) for reward in rewards if reward != usual)
         scale = max(statistics.pstdev(rewards), LEAST_SCALE * prize)
         usually_fails = _mostly_tie(rewards) and usual < max(rewards)
-        return cls(statistics.fmean(rewards), scale, usual if usually_fails else min(rewards))
+        lowest = usual if usually_fails else min(rewards)
+        return cls(statistics.fmean(rewards), scale, lowest)
 
     @property
     def has_scale(self) -> bool:
@@ -57,7 +58,7 @@ class Calibration:
 
 
 def are_enough(rewards: Sequence[float]) -> bool:
-    """Whether these rewards give a scale that another seed would also find."""
+    """Return whether these rewards give a scale that another seed would also find."""
     if not rewards or _are_alike(rewards) or _mostly_tie(rewards, share=0.75):
         return len(rewards) >= SPARSE_REPLIES
     accepted = FIRST_ERROR if len(rewards) <= FIRST_REPLIES else LATER_ERROR
@@ -65,7 +66,7 @@ def are_enough(rewards: Sequence[float]) -> bool:
 
 
 def _are_alike(rewards: Sequence[float]) -> bool:
-    """Whether they differ by no more than rounding error."""
+    """Return whether they differ by no more than rounding error."""
     return statistics.pstdev(rewards) <= max(1e-6 * abs(statistics.fmean(rewards)), 1e-30)
 
 
@@ -74,7 +75,7 @@ def _mostly_tie(rewards: Sequence[float], share: float = 0.5) -> bool:
 
 
 def _relative_error_of_spread(rewards: Sequence[float]) -> float:
-    """A standard deviation's standard error, as a share of it: √((kurtosis - 1) / 4n)."""
+    """Return the standard deviation's standard error, as a share of it: √((kurtosis - 1) / 4n)."""
     mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards)
     kurtosis = statistics.fmean(((reward - mean) / spread) ** 4 for reward in rewards)
     return math.sqrt(max(kurtosis - 1, 0.0) / (4 * len(rewards)))

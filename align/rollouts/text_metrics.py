@@ -9,50 +9,58 @@ from torch import Tensor
 
 from align.records import Response
 
-OVERLAP = 0.1
+LEAST_OVERLAP = 0.1  # the share of pairs in which each model's reply must be the longer, or as long
 RIDGE = 0.01  # keeps the fit finite when length decides every match
 
 
-def _runs_of(text: str, size: int) -> list[tuple[str, ...]]:
+def _ngrams(text: str, size: int) -> list[tuple[str, ...]]:
     words = text.lower().split()
     return [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
 
 
 def repetition(texts: Sequence[str]) -> float:
-    """The share of a reply's runs of three words that it has used before, averaged over replies."""
-    runs = [_runs_of(text, 3) for text in texts]
-    return statistics.fmean(1 - len(set(each)) / len(each) if each else 0.0 for each in runs)
+    """Return the share of a reply's word trigrams that repeat an earlier one, averaged over replies."""
+    trigrams = [_ngrams(text, 3) for text in texts]
+    return statistics.fmean(1 - len(set(each)) / len(each) if each else 0.0 for each in trigrams)
 
 
 def diversity(texts: Sequence[str]) -> float:
-    """The share of distinct ones among all the replies' pairs of words."""
-    pairs = [pair for text in texts for pair in _runs_of(text, 2)]
+    """Return distinct-2: the share of distinct ones among all the replies' word bigrams."""
+    pairs = [pair for text in texts for pair in _ngrams(text, 2)]
     return len(set(pairs)) / len(pairs) if pairs else 0.0
 
 
 def length_controlled(wins: Tensor, longer_by: Tensor) -> float | None:
-    """The win rate where the two replies are equally long, by a logistic fit of wins on the difference in length.
+    """Return the win rate at equal length, by a logistic fit of wins on the difference in length.
 
-    None where one model's replies are nearly always the longer, since the fit would have nothing to go on.
+    It is None where one model's replies are nearly always the longer, since the fit would have nothing to go on.
     """
-    if min((longer_by >= 0).double().mean(), (longer_by <= 0).double().mean()) < OVERLAP:
+    if min((longer_by >= 0).double().mean(), (longer_by <= 0).double().mean()) < LEAST_OVERLAP:
         return None
     if not longer_by.any():
         return float(wins.mean())
-    features = torch.stack([torch.ones_like(longer_by), (longer_by / longer_by.square().mean().sqrt()).tanh()], 1)
+    standardised = longer_by / longer_by.square().mean().sqrt()
+    features = torch.stack([torch.ones_like(longer_by), standardised.tanh()], 1)
     weights = torch.zeros(2, dtype=features.dtype)
     for _ in range(50):  # Newton's method
         chance = (features @ weights).sigmoid()
         curvature = features.T @ (features * (chance * (1 - chance))[:, None]) + RIDGE * torch.eye(2)
-        weights = weights + torch.linalg.solve(curvature, features.T @ (wins - chance) - RIDGE * weights).clamp(-1, 1)
+        gradient = features.T @ (wins - chance) - RIDGE * weights
+        weights = weights + torch.linalg.solve(curvature, gradient).clamp(-1, 1)
     return float(weights[0].sigmoid())
 
 
-def length_correlation(responses: Sequence[Response], scores: Sequence[float]) -> float | None:
-    """The strongest correlation of the scores with length, in tokens, words or characters. None if nothing varies."""
-    sizes = [(len(r.tokens), len(str(r.reply).split()), len(r.reply)) for r in responses]
+def length_correlation(responses: Sequence[Response], tokens: Sequence[int], scores: Sequence[float]) -> float | None:
+    """Return the scores' strongest correlation with length in tokens, words or characters, or None if nothing varies.
+
+    `tokens` counts those that the model itself wrote in each response.
+    """
+    if len(set(scores)) <= 1:
+        return None
+    words = [len(str(response.reply).split()) for response in responses]
+    characters = [len(response.reply) for response in responses]
     correlations = []
-    for measure in zip(*sizes, strict=True):
-        with suppress(statistics.StatisticsError):  # one of the two is constant
-            correlations.append(statistics.correlation(measure, scores))
-    return max(correlations, key=abs, default=None) if len(set(scores)) > 1 else None
+    for lengths in (tokens, words, characters):
+        with suppress(statistics.StatisticsError):  # these lengths are all the same
+            correlations.append(statistics.correlation(lengths, scores))
+    return max(correlations, key=abs, default=None)

@@ -1,42 +1,44 @@
 """GRPO (Shao et al. 2024): a reply's baseline is its group's mean, and the KL is a term of the loss.
 
 The paper divides by each group's spread, which overweights prompts that are very easy or very hard, and by each reply's
-length, which makes a long wrong answer cheap (Liu et al. 2025). By default we do neither.
+length, which makes a long wrong answer cheap (Liu et al. 2025). Only `--form paper` does either.
 """
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from align import lm, rl
-from align.objectives import Episodes, Objective
+from align import rl
+from align.objectives import PolicyBatch
 from align.options import GRPOOptions
 from align.records import Metrics
-from align.rollouts.collector import Rollout
 from align.trainers.online import OnlineTrainer
 
 
 class GRPOTrainer(OnlineTrainer):
     options: GRPOOptions
 
-    def __init__(self, options: GRPOOptions) -> None:
-        super().__init__(options, Objective(options, self._baseline))
-
     def step(self) -> Metrics:
+        as_in_paper = self.options.form == "paper"
+
+        # 1. Sample a group of replies to each prompt, and score them.
         rollout = self.collect()
-        nothing = torch.zeros_like(rollout.ref_logp)
-        episodes = Episodes.of_replies(rollout.rewards(nothing, 0.0), nothing, rollout.mask)
-        logp = rollout.replies.logp if self.policy.samples_exactly else None  # or the first training pass finds them
-        return self.improve(rollout, self.objective.advantages(episodes, rollout.prompts), logp)
+        rewards, groups = rollout.rewards, rollout.group_numbers
 
-    def _baseline(self, episodes: Episodes) -> Tensor:
-        scores = episodes.rewards.sum(1).view(-1, self.options.group_size)
-        return rl.group_relative(scores, by_spread=self.options.form == "paper").view(-1, 1) * episodes.mask
+        # 2. Every token's advantage is its reply's score less the group's mean. A user's --advantage takes its place.
+        relative = rl.within_groups(partial(rl.group_relative, by_spread=as_in_paper), rewards.sum(1), groups)
+        episodes = rl.Episodes.of_replies(rewards, torch.zeros_like(rewards), rollout.mask)
+        advantages = self.objective.final_advantages(rollout.on_every_token(relative), episodes, groups)
 
-    def full_loss(
-        self, losses: Tensor, outputs: lm.Outputs, rows: list[int], rollout: Rollout, among: list[int]
-    ) -> Tensor:
-        losses = losses + self.kl.beta * rl.kl_estimate(outputs.logp, rollout.ref_logp[rows], "k3")
-        if self.options.form == "paper":  # from a mean over tokens to a mean over replies of each one's mean
-            lengths = rollout.mask.sum(1, keepdim=True).float()
-            return losses * lengths[among].mean() / lengths[rows]
-        return losses
+        # 3. Update the policy. Nothing above needs the old log-probabilities, so where the sampler's are not exact,
+        # the first training pass finds them.
+        old_logp = rollout.replies.logp if self.policy.samples_exactly else None
+        actor = self.update_actor(rollout, old_logp, advantages, self.actor_loss, weigh_replies_equally=as_in_paper)
+        return self.finish_step(rollout, actor)
+
+    def actor_loss(self, batch: PolicyBatch) -> Tensor:
+        """Return each token's clipped surrogate, plus β times its KL from the reference model."""
+        surrogate = rl.clipped_surrogate(batch.logp - batch.old_logp, batch.advantages, self.options.clip)
+        losses = self.objective.final_loss(surrogate, batch)  # with any --loss and --entropy-coef
+        return losses + self.kl.beta * rl.kl_estimate(batch.logp, batch.ref_logp, "k3")

@@ -1,28 +1,35 @@
 """RLOO (Ahmadian et al. 2024): a reply is one action, and its baseline is the mean of the others to its prompt.
 
-The reply's summed log-ratio is part of its reward, so the optimum is PPO's. On a rollout's first update the clipped
-surrogate's gradient is REINFORCE's; later updates are clipped token by token.
+The reply's summed log-ratio is part of its reward, so the optimum is PPO's.
 """
 
-from torch import Tensor
+import torch
 
 from align import rl
-from align.objectives import Episodes, Objective
 from align.options import RLOOOptions
 from align.records import Metrics
 from align.trainers.online import OnlineTrainer
 
 
 class RLOOTrainer(OnlineTrainer):
-    def __init__(self, options: RLOOOptions) -> None:
-        super().__init__(options, Objective(options, self._baseline))
+    options: RLOOOptions
 
     def step(self) -> Metrics:
+        # 1. Sample a group of replies to each prompt, and score them.
         rollout = self.collect()
-        logp = rollout.replies.exact_logp(self.policy)
-        rewards = rollout.rewards(rl.kl_estimate(logp, rollout.ref_logp), self.kl.beta)
-        episodes = Episodes.of_replies(rewards, rewards.new_zeros(rewards.shape), rollout.mask)
-        return self.improve(rollout, self.objective.advantages(episodes, rollout.prompts), logp)
+        mask, groups = rollout.mask, rollout.group_numbers
+        old_logp = rollout.replies.exact_logp(self.policy)  # the sampler's own in fp32, which saves a pass
 
-    def _baseline(self, episodes: Episodes) -> Tensor:
-        return rl.leave_one_out(episodes.rewards.sum(1).view(-1, self.options.group_size)).view(-1, 1) * episodes.mask
+        # 2. A reply's return is its score, less β times its KL from the reference model.
+        kl = rl.kl_estimate(old_logp, rollout.ref_logp)
+        rewards = rollout.token_rewards + rl.kl_shaped_rewards(rollout.final_rewards, kl, mask, self.kl.beta)
+
+        # 3. Every token's advantage is that return less the mean of the others in the group. A user's --advantage
+        # takes its place.
+        relative = rl.within_groups(rl.leave_one_out, rewards.sum(1), groups)
+        episodes = rl.Episodes.of_replies(rewards, torch.zeros_like(rewards), mask)
+        advantages = self.objective.final_advantages(rollout.on_every_token(relative), episodes, groups)
+
+        # 4. Update the policy on PPO's clipped surrogate. On a rollout's first update its gradient is REINFORCE's.
+        actor = self.update_actor(rollout, old_logp, advantages, self.objective.loss)
+        return self.finish_step(rollout, actor)

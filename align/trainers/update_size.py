@@ -5,17 +5,18 @@ import math
 from torch import Tensor
 
 from align import lm, rl
-from align.rollouts.collector import Rollout
+from align.rollouts.episodes import Rollout
+from align.trainers.minibatches import infer_on
 
 SAMPLED_SHARE = 1 / 8  # of a rollout's tokens. A pass over all of them would slow a step by about a sixth
 FEWEST_TOKENS = 64
-MOST_CUTS = 8  # to one update
-DEEPEST_CUT = 0.1  # the least that one cut keeps
-AIM = 0.8  # of the limit, so that one cut is usually enough
+MOST_BACKTRACKS = 8  # of one update
+SMALLEST_FACTOR = 0.1  # by which one backtrack scales the update
+TARGET_SHARE = 0.8  # of the limit is aimed for, so that one backtrack is usually enough
 
 
 def update_kl(old_logp: Tensor, outputs: lm.Outputs) -> float:
-    """The KL in nats a token from the policy that sampled some replies to the one that gave these outputs."""
+    """Return the KL, in nats a token, from the policy that sampled some replies to the one that gave these outputs."""
     return float(rl.masked_mean(rl.kl_estimate(old_logp, outputs.logp, "k3"), outputs.mask))
 
 
@@ -24,7 +25,7 @@ def measure(policy: lm.Model, rollout: Rollout, old_logp: Tensor) -> float:
     tokens_so_far = rollout.mask.sum(1).cumsum(0)
     wanted = max(SAMPLED_SHARE * int(tokens_so_far[-1]), FEWEST_TOKENS)
     count = min(int((tokens_so_far < wanted).sum()) + 1, len(old_logp))
-    outputs = lm.infer(policy, rollout.groups(range(count)), "logp", rollout.mask.shape[1])
+    outputs = infer_on(policy, rollout, list(range(count)), "logp")
     return update_kl(old_logp[:count], outputs)
 
 
@@ -33,12 +34,13 @@ def shorten(optimiser: lm.Optimiser, rollout: Rollout, old_logp: Tensor, limit: 
 
     Returns how far the policy has then moved, and the share of the update that is kept.
     """
-    moved, kept = measure(optimiser.model, rollout, old_logp), 1.0
-    for _ in range(MOST_CUTS):
+    moved = measure(optimiser.model, rollout, old_logp)
+    kept = 1.0
+    for _ in range(MOST_BACKTRACKS):
         if moved <= limit:
             break
-        factor = math.sqrt(AIM * limit / moved) if math.isfinite(moved) else 0.0  # KL grows as the step's square
-        factor = max(factor, DEEPEST_CUT)
+        factor = math.sqrt(TARGET_SHARE * limit / moved) if math.isfinite(moved) else 0.0  # KL grows as step²
+        factor = max(factor, SMALLEST_FACTOR)
         optimiser.take_back(kept * (1 - factor))
         kept *= factor
         moved = measure(optimiser.model, rollout, old_logp)

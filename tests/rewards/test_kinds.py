@@ -35,8 +35,8 @@ def test_a_token_is_paid_where_it_stands(base_model):
 
     trainer = tiny.trainer("ppo", base_model, reward=[capitals, lambda: 5], reward_weights=[2, 1], batch_size=16)
     rollout, collector = trainer.collector.collect(0), trainer.collector
-    rewards = rollout.rewards(torch.zeros_like(rollout.ref_logp), 0.0) * collector.scale
-    assert rollout.by_token.any()
+    rewards = rollout.rewards * collector.scale
+    assert rollout.token_rewards.any()
     for row, response in zip(rewards.tolist(), rollout.replies.responses, strict=True):
         expected = [2 * each for each in capitals(response.tokens)]
         expected[-1] += 5 - collector.centre

@@ -51,7 +51,7 @@ def test_a_group_shares_its_prompt_and_grpo_needs_no_pass_for_old_log_probabilit
     monkeypatch.setattr(lm, "infer", counted)
     trainer.step()
     *before_the_update, (_, measured) = passes
-    models = [trainer.reference, *[trainer.policy] * (command == "rloo")]
+    models = [trainer.reference, trainer.policy] if command == "rloo" else [trainer.reference]
     assert before_the_update == [(model, [4] * 8) for model in models]
     assert sum(measured) <= 5  # of 32 replies, for update_kl
 

@@ -88,7 +88,7 @@ def test_the_critic_starts_from_a_reward_model_that_shares_the_tokenizer_and_oth
 def test_the_critic_starts_level_with_the_scores_even_if_the_reward_model_rates_unfinished_replies_apart(chat_model):
     align.train_reward(model=chat_model, data=tiny.pairs(), out="reward", steps=5, learning_rate=1e-2)
     ppo = trainer(chat_model, reward="reward")
-    groups, scores = ppo.calibration
+    groups, scores = ppo.collector.calibrate()  # the same replies as at the start
     outputs = lm.infer(ppo.critic, groups, "values")
     assert abs((torch.tensor(scores)[:, None] - outputs.values)[outputs.mask].mean()) < 1e-4
     assert ppo.critic.head.bias.abs() > 0.01
@@ -98,7 +98,7 @@ def test_the_first_training_pass_gives_the_old_values(base_model, reward_run):
     ppo = trainer(base_model, reward=reward_run, epochs=2, group_size=2)
     rollout = ppo.collector.collect(0)
     expected = lm.infer(ppo.critic, rollout.replies.groups, "values").values
-    found, _ = ppo._train_critic(rollout, torch.ones_like(expected))
+    found, _ = ppo.update_critic(rollout, torch.ones_like(expected))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
