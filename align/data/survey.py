@@ -9,9 +9,9 @@ from itertools import groupby
 import numpy as np
 
 from align.data.demonstrations import demonstrations, to_imitate
+from align.data.layouts.conversations import with_default_system
 from align.data.layouts.gathering import digest
 from align.data.layouts.layout import Layout
-from align.data.layouts.rows import under_system
 from align.data.layouts.verdicts import TIE
 from align.data.prepare import nothing_to_compare, usable
 from align.data.reading import read
@@ -95,7 +95,7 @@ def survey(options: DataOptions) -> tuple[DataReport, list[Example]]:
     examples: list[Example] = []
     sizes: list[tuple[int, list[int]]] = []
     for file, rows in groupby(data.examples, key=lambda example: example.file):
-        candidates = [under_system(example, options.system) for example in rows]
+        candidates = [with_default_system(example, options.system) for example in rows]
         imitated = _is_for_imitation(data.layouts[file], candidates)
         if data.layouts[file].compares and not imitated:
             candidates = _with_a_difference(candidates, skipped)

@@ -3,12 +3,13 @@
 import ast
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from align.data.layouts.tools import as_calls
 from align.data.limits import check_row
 from align.data.skipped import BadRow
-from align.records import Message, Text
+from align.records import Example, Message, Text, as_messages
 from align.system.prefixes import shared_length
 
 _ROLES = {
@@ -165,6 +166,18 @@ def _is_trained(weights: dict[str, Any], column: str) -> bool:
             raise BadRow(f"{column} has a message whose {key} is {word:.20}, and not 0 or 1")
         trained &= not _WEIGHTS[word] if key == "masked" else _WEIGHTS[word]
     return trained
+
+
+def with_system(prompt: Text, system: str | None) -> Text:
+    """Put a system message before the prompt, unless it has one of its own."""
+    turns = as_messages(prompt, "user")
+    if not system or not system.strip() or turns[0]["role"] == "system":
+        return prompt
+    return [{"role": "system", "content": system}, *turns]
+
+
+def with_default_system(example: Example, system: str | None) -> Example:
+    return replace(example, prompt=with_system(example.prompt, system)) if system else example
 
 
 def transcript_turns(text: str) -> list[Message]:

@@ -1,6 +1,5 @@
 """From one row, in a known layout, to an example."""
 
-from dataclasses import replace
 from typing import Any
 
 from align.data.layouts import verdicts
@@ -12,6 +11,7 @@ from align.data.layouts.conversations import (
     prompt_turns,
     shared_prompt,
     transcript_turns,
+    with_system,
 )
 from align.data.layouts.layout import Layout, RequiredContent, Row
 from align.data.layouts.lists import listed, scored_list
@@ -56,20 +56,6 @@ def to_example(layout: Layout, row: Row, need: RequiredContent, file: str, numbe
         scores = [verdicts.number(row.get(fields["score"]), fields["score"])]
     marks = _marks(layout, row) if judged and len(replies) == 1 else ()
     return Example(prompt, tuple(replies), preferences, columns, file, number, layout.exact, tuple(scores), marks)
-
-
-def with_system(prompt: Text, system: str | None) -> Text:
-    """A conversation's own system message wins."""
-    turns = as_messages(prompt, "user")
-    return (
-        [{"role": "system", "content": system}, *turns]
-        if system and system.strip() and turns[0]["role"] != "system"
-        else prompt
-    )
-
-
-def under_system(example: Example, system: str | None) -> Example:
-    return replace(example, prompt=with_system(example.prompt, system)) if system else example
 
 
 def _prompt(layout: Layout, row: Row) -> Text:

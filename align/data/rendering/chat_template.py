@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
+from align.data.rendering.messages import have_only_text
 from align.data.skipped import BadRow
 from align.errors import first_line
 from align.records import Message
@@ -17,13 +18,15 @@ _COUNTERS = ("first", "last", "index", "index0")
 _DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"
 
 
-def reads_the_clock(source: str) -> bool:
+def uses_date(source: str) -> bool:
     return "strftime_now" in source
 
 
-def on_day(source: str, day: date) -> str:
-    """The template with its clock stopped. Transformers passes no function to a template, so a macro replaces it."""
-    if not reads_the_clock(source):
+def with_fixed_date(source: str, day: date) -> str:
+    """Return the template with `day` for today. Transformers passes no function to a template, so a macro replaces
+    `strftime_now`.
+    """
+    if not uses_date(source):
         return source
     values = {f"%{code}": day.strftime(f"%{code}") for code in _DATE_CODES if f"%{code}" in source}
     values |= {"%-d": str(day.day), "%-m": str(day.month)}
@@ -32,19 +35,23 @@ def on_day(source: str, day: date) -> str:
 
 
 class ChatTemplate:
-    """`variables` are what the template may read besides the conversation.
+    """A Jinja chat template that can be called on turns. It may read `variables` besides the conversation.
 
     With `as_parts`, each message's text is handed over as a list of one text part, as some multimodal templates need.
     """
 
     def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any], as_parts: bool = False) -> None:
-        self.tokenizer, self.source, self.variables, self.as_parts = tokenizer, source, variables, as_parts
-        self._compiled: Any = None
+        self.tokenizer = tokenizer
+        self.source = source
+        self.variables = variables
+        self.as_parts = as_parts
+        self._compiled: Callable[..., str] | None = None
+        self._tried_compiling = False
 
     def __call__(self, turns: Sequence[Message], tools: Any, generation_prompt: bool, thinking: bool) -> str:
-        """Raises `BadRow` if the template fails on these turns."""
+        """Return the conversation's text. Raise `BadRow` if the template fails on these turns."""
         switches = THINKING_ON if thinking else {}
-        text_only = tools is None and not self.as_parts and max(map(len, turns)) == 2
+        text_only = tools is None and not self.as_parts and have_only_text(turns)
         if self.as_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
@@ -60,15 +67,16 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the chat template refuses it: {first_line(error)}") from error
-        if self._compiled is None:
-            self._compiled = False
+        if not self._tried_compiling:
+            self._tried_compiling = True
             with suppress(ImportError):  # the compiler is private to Transformers
-                self._compiled = self._compile() or False
+                self._compiled = self._compile()
         return text
 
     def _compile(self) -> Callable[..., str] | None:
-        """The same template, for turns that are only a role and its text. On those, Transformers' own call spends half
-        of its time making clean copies of what is clean already.
+        """Return a faster form of the template, for turns that are only a role and its text.
+
+        On those, Transformers' own call spends half of its time making clean copies of what is clean already.
         """
         from jinja2.runtime import LoopContext
 
@@ -78,7 +86,7 @@ class ChatTemplate:
         guarded = sandbox.getattr
 
         def attribute(owner: Any, name: str) -> Any:
-            """The sandbox's checks on `loop.first` cost as much as all the rest."""
+            """Read `loop.first` and its like directly. The sandbox's checks on them cost as much as all the rest."""
             return getattr(owner, name) if type(owner) is LoopContext and name in _COUNTERS else guarded(owner, name)
 
         sandbox.getattr = attribute

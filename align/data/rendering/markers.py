@@ -10,22 +10,31 @@ _NAMES = {"system": "system message", "user": "user's turn", "assistant": "assis
 
 
 class Shape(NamedTuple):
-    """All of a turn that a template is likely to branch on."""
+    """The features of a turn that a template is likely to branch on."""
 
     role: str
     has_text: bool = True
     calls: int = 0
     reasons: bool = False
 
-    @classmethod
-    def of(cls, turn: Message, with_reasoning: bool) -> "Shape":
-        reasoning = reasoning_of(turn)
-        text = reasoning.answer if reasoning else turn["content"]
-        return cls(turn["role"], bool(text), len(turn.get("tool_calls", ())), with_reasoning and bool(reasoning))
-
 
 SYSTEM, USER, ANSWER, RESULT = Shape("system"), Shape("user"), Shape("assistant"), Shape("tool")
 CALL = Shape("assistant", has_text=False, calls=1)
+_TEXT_SHAPES = {shape.role: shape for shape in (SYSTEM, USER, ANSWER, RESULT)}
+
+
+def shapes_of(turns: Sequence[Message], with_reasoning: bool) -> tuple[Shape, ...]:
+    shapes = []
+    for turn in turns:
+        text = turn["content"]
+        if len(turn) == 2 and text and "think>" not in text:  # as nearly all turns are
+            shapes.append(_TEXT_SHAPES[turn["role"]])
+            continue
+        reasoning = reasoning_of(turn)
+        has_text = bool(reasoning.answer if reasoning else text)
+        calls = len(turn.get("tool_calls", ()))
+        shapes.append(Shape(turn["role"], has_text, calls, with_reasoning and reasoning is not None))
+    return tuple(shapes)
 
 
 class Markers:
@@ -66,5 +75,5 @@ class Markers:
         return [{"type": "function", "function": function} for function in functions]
 
     def lost(self, text: str) -> str | None:
-        """What the first marker that is not in the text stands for."""
+        """Return what the first marker that is missing from the text stands for, or None if none is."""
         return next((meaning for marker, meaning in self.meanings.items() if marker not in text), None)

@@ -6,9 +6,15 @@ from align.data.rendering.reasoning import FIELDS, reasoning_of, without_reasoni
 from align.records import Message
 
 
+def have_only_text(turns: Sequence[Message]) -> bool:
+    """Return whether each turn has just a role and its content, as nearly all do."""
+    return max(map(len, turns)) == 2
+
+
 def with_reasoning_as(turn: Message, fields: bool) -> Message:
-    """In every field that templates read it from, or else as a block in the content."""
-    if (reasoning := reasoning_of(turn)) is None:
+    """Return the turn with its reasoning in every field that templates read, or else as a block in its content."""
+    reasoning = reasoning_of(turn)
+    if reasoning is None:
         return turn
     if fields:
         return turn | dict.fromkeys(FIELDS, reasoning.text) | {"content": reasoning.answer}
@@ -20,11 +26,13 @@ def with_results_linked(turns: Sequence[Message], new_ids: bool) -> list[Message
 
     With `new_ids`, each call and its result get an id of nine letters and digits, which Mistral's templates demand.
     """
-    linked, count = [], 0
+    linked = []
+    count = 0
     waiting: list[tuple[str | None, Message]] = []  # a call's own id, and what its result must carry
     for turn in turns:
         if turn.get("tool_calls"):
-            calls, waiting = [], []
+            calls = []
+            waiting = []
             for call in turn["tool_calls"]:
                 count += 1
                 link = {"name": call.get("function", call).get("name")}
@@ -34,8 +42,9 @@ def with_results_linked(turns: Sequence[Message], new_ids: bool) -> list[Message
                 calls.append(call | {"id": link["tool_call_id"]} if new_ids else call)
             turn = turn | {"tool_calls": calls}
         elif turn["role"] == "tool" and waiting:
-            ids = [given for given, _ in waiting]
-            own = turn.get("tool_call_id")
-            turn = turn | waiting.pop(ids.index(own) if own in ids else 0)[1]
+            call_ids = [call_id for call_id, _ in waiting]
+            own_id = turn.get("tool_call_id")
+            _, link = waiting.pop(call_ids.index(own_id) if own_id in call_ids else 0)
+            turn = turn | link
         linked.append(turn)
     return linked

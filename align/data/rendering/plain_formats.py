@@ -71,7 +71,7 @@ _END = "{{- '' }}"  # or Jinja would take a line end that the template begins wi
 
 
 def with_plain_tools(source: str) -> list[str]:
-    """The template with more and more of the plain format for tools, so that it keeps what it has of its own.
+    """Return versions of the template with more and more of the plain format for tools, the least changed first.
 
     The last is for a template that takes no system message.
     """

@@ -16,18 +16,33 @@ class Reasoning:
 
 
 def reasoning_of(turn: Message) -> Reasoning | None:
-    """One tag may be missing: the prompt may have ended with the first, or the reply been cut before the second."""
+    """Return an assistant's reasoning, from a field, a block in its content or both, or None if it has none."""
     content = turn["content"]
     if turn["role"] != "assistant" or (len(turn) == 2 and "think>" not in content):
         return None
-    if text := next((str(turn[name]) for name in FIELDS if turn.get(name)), None):
-        return Reasoning(text, f"{THINK}\n{text}\n{END_THINK}\n\n", content)
-    inside, closed, rest = content.lstrip().partition(END_THINK)
-    if not (closed or inside.startswith(THINK)) or THINK in inside[1:]:  # the tags are at most spoken of
+    text = next((str(turn[name]) for name in FIELDS if turn.get(name)), None)
+    if text is None:
+        return _leading_block(content)
+    if content.lstrip().startswith(THINK) and (block := _leading_block(content)):
+        content = block.answer
+        if block.text.strip() not in text:  # some data has the same reasoning in both places
+            text += "\n\n" + block.text
+    return Reasoning(text, f"{THINK}\n{text}\n{END_THINK}\n\n", content)
+
+
+def _leading_block(content: str) -> Reasoning | None:
+    """Parse the `<think>` block that opens a text.
+
+    One tag may be missing: the prompt may have ended with the first, or the reply been cut before the second.
+    """
+    inside, closing_tag, rest = content.lstrip().partition(END_THINK)
+    has_a_tag = bool(closing_tag) or inside.startswith(THINK)
+    if not has_a_tag or THINK in inside[1:]:  # the text at most speaks of the tags
         return None
-    inside, answer = inside.removeprefix(THINK), rest.lstrip()
-    gap = rest[: len(rest) - len(answer)]
-    return Reasoning(inside.strip("\n"), THINK + inside + closed + gap, answer)
+    inside = inside.removeprefix(THINK)
+    answer = rest.lstrip()
+    gap = rest.removesuffix(answer)
+    return Reasoning(inside.strip("\n"), THINK + inside + closing_tag + gap, answer)
 
 
 def without_reasoning_fields(turn: Message) -> Message:
@@ -35,12 +50,12 @@ def without_reasoning_fields(turn: Message) -> Message:
 
 
 def final_answer(reply: Text) -> Text:
-    """A reply without its reasoning. One that never stops reasoning has no answer."""
+    """Return a reply without its reasoning. One that never stops reasoning has no answer."""
     if isinstance(reply, str):
         return reply.partition(END_THINK)[2].lstrip() if reply.lstrip().startswith(THINK) else reply
-    return [
-        without_reasoning_fields(turn) | {"content": final_answer(turn["content"])}
-        if turn["role"] == "assistant"
-        else turn
-        for turn in reply
-    ]
+    turns = []
+    for turn in reply:
+        if turn["role"] == "assistant" and (len(turn) > 2 or THINK in turn["content"]):
+            turn = without_reasoning_fields(turn) | {"content": final_answer(turn["content"])}
+        turns.append(turn)
+    return turns

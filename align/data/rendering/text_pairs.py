@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from align.data.rendering.templates import Template
-from align.data.rendering.tokenising import Tokenising
+from align.data.rendering.tokenising import CachedTokenizer
 from align.records import Example, Group, Reply, Text, as_messages
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def reads_text_pairs(pretrained: "Pretrained", saved: Mapping[str, Any]) -> bool:
-    """For an encoder with no chat template. `saved` is its align.json, which settles it if there is one.
+    """Return whether an encoder with no chat template reads two texts. `saved`, its align.json, decides if it exists.
 
     No config says how a model was fed. One output is the mark of a ranking loss, unless Transformers noted that it
     was fitted to scores, as the quality classifiers of single texts are.
@@ -28,21 +28,26 @@ def reads_text_pairs(pretrained: "Pretrained", saved: Mapping[str, Any]) -> bool
 class TextPairs:
     """Gives the ids of `tokenizer(question, answer)`. The prompt is the first segment, and a reply the second."""
 
-    def __init__(self, template: Template, ids: Tokenising, opening: "array[int]", closing: "array[int]") -> None:
-        self.template, self.ids, self.opening, self.closing = template, ids, opening, closing
+    def __init__(self, template: Template, ids: CachedTokenizer, prefix: "array[int]", suffix: "array[int]") -> None:
+        self.template = template
+        self.ids = ids
+        self.prefix = prefix
+        self.suffix = suffix
         size = len(ids(["a"])[0])
         pair = template.tokenizer("a", "a")["input_ids"]
-        self.separator = array("i", pair[len(opening) + size : len(pair) - len(closing) - size])
+        self.separator = array("i", pair[len(prefix) + size : len(pair) - len(suffix) - size])
 
     def group(self, example: Example) -> Group:
         question = self._text(example, example.prompt, "user")
         first, *seconds = self.ids([question, *(self._text(example, reply, "assistant") for reply in example.replies)])
-        return Group(self.opening + first + self.separator, tuple(Reply(ids + self.closing) for ids in seconds))
+        return Group(self.prefix + first + self.separator, tuple(Reply(ids + self.suffix) for ids in seconds))
 
     def _text(self, example: Example, text: Text, role: str) -> str:
-        """A lone turn is its words, and anything more is in the plain format."""
+        """Return a lone turn's words, or anything more in the plain format for conversations."""
         turns = as_messages(text, role)
-        tools = example.columns.get("tools") or None if role == "user" else None
+        tools = None
+        if role == "user":
+            tools = example.columns.get("tools") or None
         if len(turns) == 1 and "tool_calls" not in turns[0] and not tools:
             return turns[0]["content"]
         form = self.template.turn_format(replace(example, prompt=turns))

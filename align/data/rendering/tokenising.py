@@ -13,31 +13,35 @@ from functools import cached_property
 from typing import Any
 
 WORDS = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s++")
-MANY_TEXTS = 256  # fewer are not worth finding out
+MANY_TEXTS = 256  # for fewer, it is not worth finding out whether the cache can be used
 MOST_WORDS = 500_000  # remembered at a time
 
 _SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _KNOWN_SPLITS = [{"Regex": _SPLIT % digits} for digits in (r"\p{N}", r"\p{N}{1,3}")]
 
 
-class Tokenising:
+class CachedTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._known: dict[str, bytes] = {}
 
     def __call__(self, texts: Sequence[str]) -> list["array[int]"]:
-        """With no special tokens put around them."""
-        if not (self._known or len(texts) >= MANY_TEXTS) or not self.splits_at_spaces:
+        """Return each text's ids, with no special tokens put around them."""
+        is_worth_caching = bool(self._known) or len(texts) >= MANY_TEXTS
+        if not is_worth_caching or not self.splits_at_spaces:
             return self._whole(texts)
         if len(self._known) > MOST_WORDS:
             self._known.clear()
-        known, pieces = self._known, [WORDS.findall(text) for text in texts]
+        split_texts = [WORDS.findall(text) for text in texts]
         try:
-            return [array("i", b"".join(map(known.__getitem__, words))) for words in pieces]
+            return self._from_cache(split_texts)
         except KeyError:
-            new = list(set().union(*pieces).difference(known))
-            known.update(zip(new, map(bytes, self._whole(new)), strict=True))
-        return [array("i", b"".join(map(known.__getitem__, words))) for words in pieces]
+            new_words = list(set().union(*split_texts).difference(self._known))
+            self._known.update(zip(new_words, map(bytes, self._whole(new_words)), strict=True))
+        return self._from_cache(split_texts)
+
+    def _from_cache(self, split_texts: list[list[str]]) -> list["array[int]"]:
+        return [array("i", b"".join(map(self._known.__getitem__, words))) for words in split_texts]
 
     def _whole(self, texts: Sequence[str]) -> list["array[int]"]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
@@ -46,27 +50,27 @@ class Tokenising:
 
     @cached_property
     def splits_at_spaces(self) -> bool:
+        """Whether the tokenizer is sure to give a text the same ids as it gives the text's words one by one."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             return False
-        described = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        first = described["pre_tokenizer"] or {}
-        steps = first.get("pretokenizers", [first])
-        splitting = [
-            (step.get("type") == "ByteLevel" and step["use_regex"])
-            or (step.get("pattern") in _KNOWN_SPLITS and step["behavior"] == "Isolated")
-            for step in steps
-        ]
+        config = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        pre_tokenizer = config["pre_tokenizer"] or {}
+        steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
         return (
-            any(splitting)
-            and all(
-                splits or step.get("type") in ("ByteLevel", "Digits")
-                for splits, step in zip(splitting, steps, strict=True)
-            )
+            any(map(_is_known_split, steps))
+            and all(_is_known_split(step) or step.get("type") in ("ByteLevel", "Digits") for step in steps)
             and not any(step.get("add_prefix_space") for step in steps)
-            and described["normalizer"] in (None, {"type": "NFC"})
-            and not described["model"].get("dropout")
-            and not any(
-                token["rstrip"] or token["single_word"] or re.search(r"\S ", token["content"])
-                for token in described["added_tokens"]
-            )
+            and config["normalizer"] in (None, {"type": "NFC"})
+            and not config["model"].get("dropout")
+            and not any(map(_depends_on_a_space, config["added_tokens"]))
         )
+
+
+def _is_known_split(step: dict[str, Any]) -> bool:
+    if step.get("type") == "ByteLevel":
+        return step["use_regex"]
+    return step.get("pattern") in _KNOWN_SPLITS and step["behavior"] == "Isolated"
+
+
+def _depends_on_a_space(added_token: dict[str, Any]) -> bool:
+    return bool(added_token["rstrip"] or added_token["single_word"] or re.search(r"\S ", added_token["content"]))

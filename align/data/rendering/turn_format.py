@@ -33,14 +33,14 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Marks:
-    """What stands before and after a part of a turn."""
+class Delimiters:
+    """The texts that stand before and after a part of a turn."""
 
     opening: str = ""
     closing: str = ""
 
 
-THINK_MARKS = Marks(f"{THINK}\n", f"\n{END_THINK}\n\n")
+THINK_TAGS = Delimiters(f"{THINK}\n", f"\n{END_THINK}\n\n")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,16 @@ class _Context:
     start: int  # where a rendered turn begins. The prompt may go on, to open or close the reasoning
 
 
+def _after_marker(text: str) -> str:
+    return text.partition(_MARKER)[2]
+
+
 class TurnFormat:
-    """`preamble` and `tools` are the least that the template needs. It raises `BadRow` if they are not enough."""
+    """Finds out how a template writes the assistant's turns, and writes single turns in that way.
+
+    `preamble` and `tools` are the least that the template needs. The constructor raises `BadRow` if they are not
+    enough.
+    """
 
     def __init__(
         self,
@@ -64,28 +72,37 @@ class TurnFormat:
         new_ids: bool = False,
         with_calls: bool = False,
     ) -> None:
-        self.template, self.new_ids = template, new_ids
-        self._stop_tokens, self.preamble, self._tools = stop_tokens, preamble, tools
+        self.template = template
+        self.new_ids = new_ids
+        self.preamble = preamble
+        self._stop_tokens = stop_tokens
+        self._tools = tools
         added = sorted(filter(str.strip, template.tokenizer.added_tokens_encoder), key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
         self._contexts: dict[tuple[bool, bool], _Context] = {}
-        self._answer_marks: dict[bool, Marks] = {}
+        self._answer_delimiters: dict[bool, Delimiters] = {}
         kinds = [ANSWER, CALL] if with_calls else [ANSWER]
-        self._reasoning = {bool(kind.calls): self._find_reasoning_marks(kind) for kind in kinds}
-        self.endings: dict[bool, Ending] = {}  # as is the reasoning, by whether the turn has tool calls
+        # Both of these are keyed by whether the turn has tool calls.
+        self._reasoning = {bool(kind.calls): self._find_reasoning_delimiters(kind) for kind in kinds}
+        self.endings: dict[bool, Ending] = {}
         for kind in kinds:
             self.endings[bool(kind.calls)] = self._find_ending(kind)
-        self.own_reasoning_marks = next(filter(None, self._reasoning.values()), None)
-        self.reasoning_marks = self.own_reasoning_marks or THINK_MARKS
+        self.own_reasoning_delimiters = next(filter(None, self._reasoning.values()), None)
+        self.reasoning_delimiters = self.own_reasoning_delimiters or THINK_TAGS
 
     def conversation(self, turns: Sequence[Message], tools: object, generation_prompt: bool, thinking: bool) -> str:
-        """As the template itself renders it."""
-        fields = self.own_reasoning_marks is not None
-        return self.template([with_reasoning_as(turn, fields) for turn in turns], tools, generation_prompt, thinking)
+        """Return the whole conversation as the template itself renders it."""
+        as_fields = self.own_reasoning_delimiters is not None
+        prepared = [
+            turn if len(turn) == 2 and "think>" not in turn["content"] else with_reasoning_as(turn, as_fields)
+            for turn in turns
+        ]
+        return self.template(prepared, tools, generation_prompt, thinking)
 
     def turn(self, turn: Message, after_result: bool, thinking: bool) -> tuple[str, str]:
-        """What the model writes after its prompt, up to its stop token; and what the template would put after that."""
-        context, reasoning = self._context(after_result, thinking), reasoning_of(turn)
+        """Return what the model writes, up to and with its stop token, and what the template puts after that."""
+        context = self._context(after_result, thinking)
+        reasoning = reasoning_of(turn)
         calls = bool(turn.get("tool_calls"))
         if reasoning is None:
             text = self._as_last(context, turn, thinking)
@@ -101,31 +118,38 @@ class TurnFormat:
         return text + self.endings[calls].stop, ""
 
     def between(self, turn: Message, following: Sequence[Message], thinking: bool) -> str:
-        """From the end of an assistant's turn, through the turns of others, to where the model writes again."""
+        """Return the text from the end of an assistant's turn, through others' turns, to where it writes again."""
         stand_in: Message = {"role": "assistant", "content": _MARKER}
         if calls := turn.get("tool_calls"):  # results refer to their calls
             last = calls[-1] | {"function": {"name": calls[-1]["function"]["name"], "arguments": {"x": _MARKER}}}
             stand_in = {"role": "assistant", "content": "", "tool_calls": [*calls[:-1], last]}
-        before, ending = self._context(False, thinking).turns, self.endings[bool(calls)]
-        closing = self.turn(stand_in, False, thinking)[0].partition(_MARKER)[2].removesuffix(ending.stop)
-        text = self.template([*before, stand_in, *following], self._tools, True, thinking).partition(_MARKER)[2]
-        text = text.removeprefix(closing)
+        before = self._context(False, thinking).turns
+        ending = self.endings[bool(calls)]
+        written, _ = self.turn(stand_in, False, thinking)
+        closing = _after_marker(written).removesuffix(ending.stop)
+        conversation = self.template([*before, stand_in, *following], self._tools, True, thinking)
+        text = _after_marker(conversation).removeprefix(closing)
         token = self._added_token.match(text)  # an earlier turn may end in another token than the last does
         return text[token.end() :] if token and (ending.written or token[0] == ending.stop) else text
 
-    def answer_marks(self, after_result: bool) -> Marks:
-        """The control tokens that the model writes around a plain answer, besides its stop and its reasoning's tags."""
-        if after_result not in self._answer_marks:
+    def answer_delimiters(self, after_result: bool) -> Delimiters:
+        """Return the control tokens that the model writes around an answer, besides its stop and reasoning tags."""
+        if after_result not in self._answer_delimiters:
             text, _ = self.turn({"role": "assistant", "content": _MARKER}, after_result, thinking=False)
             opening, _, closing = text.removesuffix(self.endings[False].stop).partition(_MARKER)
-            marks = [mark if self._added_token.search(mark) else "" for mark in (opening, closing)]
-            self._answer_marks[after_result] = Marks("" if END_THINK in opening else marks[0], marks[1])
-        return self._answer_marks[after_result]
+            if END_THINK in opening or not self._added_token.search(opening):
+                opening = ""
+            if not self._added_token.search(closing):
+                closing = ""
+            self._answer_delimiters[after_result] = Delimiters(opening, closing)
+        return self._answer_delimiters[after_result]
 
     def _context(self, after_result: bool, thinking: bool) -> _Context:
         if (after_result, thinking) not in self._contexts:
             markers = Markers()
-            shapes = [*self.preamble, USER, *([CALL, RESULT] if after_result else [])]
+            shapes = [*self.preamble, USER]
+            if after_result:
+                shapes += [CALL, RESULT]
             turns = with_results_linked(markers.turns(shapes), self.new_ids)
             last = markers.last
             prompt = self.template(turns, self._tools, True, thinking)
@@ -134,54 +158,61 @@ class TurnFormat:
             if last not in shared or markers.last not in answered:
                 raise BadRow("the chat template leaves out a turn's text, or rewrites the prompt once it has a reply")
             start = len(shared if shared == prompt else _PART_OF_A_TAG.sub("", shared))
+            header = prompt[:start]
+            if THINK in header[-40:]:  # a reasoning tag that the header opens is part of the turn
+                start = header.rindex(THINK)
             self._contexts[after_result, thinking] = _Context(turns, prompt, start)
         return self._contexts[after_result, thinking]
 
     def _as_last(self, context: _Context, turn: Message, thinking: bool) -> str:
-        """The turn's text, from the end of its header. A reasoning tag that the prompt opens is part of it."""
+        """Return the text of a turn that ends the conversation, from the end of its header."""
         text = self.template([*context.turns, turn], self._tools, False, thinking)
-        return text[self._header_end(context) :]
-
-    def _header_end(self, context: _Context) -> int:
-        header = context.prompt[: context.start]
-        return header.rindex(THINK) if THINK in header[-40:] else context.start
+        return text[context.start :]
 
     def _after_reasoning(self, reasoning: Reasoning, answer: str) -> str:
-        """For a template that drops reasoning from this kind of turn."""
-        marks, answer = self.reasoning_marks, _NO_REASONING.sub("", answer)
-        block = reasoning.block if marks == THINK_MARKS else marks.opening + reasoning.text + marks.closing
-        space = " " * answer.startswith(" ")
-        return space + block + answer.removeprefix(space)
+        """Put the reasoning before a rendered answer, for a template that drops it from this kind of turn."""
+        delimiters = self.reasoning_delimiters
+        block = reasoning.block
+        if delimiters != THINK_TAGS:
+            block = delimiters.opening + reasoning.text + delimiters.closing
+        answer = _NO_REASONING.sub("", answer)
+        if answer.startswith(" "):  # the space belongs after the header
+            return " " + block + answer[1:]
+        return block + answer
 
     def _continuing(self, context: _Context, text: str, reasons: bool) -> str:
-        """The part of a turn's text that is left to write, once the prompt has opened or closed the reasoning."""
-        begun, marks = context.prompt[self._header_end(context) :], self.reasoning_marks
-        opened = begun.strip() == marks.opening.strip()
-        if opened and not reasons and marks.closing.strip() not in text:
-            text = marks.opening.strip() + marks.closing + _NO_REASONING.sub("", text)
+        """Return the part of a turn that is left to write, once the prompt has opened or closed the reasoning."""
+        begun = context.prompt[context.start :]
+        delimiters = self.reasoning_delimiters
+        opened = begun.strip() == delimiters.opening.strip()
+        if opened and not reasons and delimiters.closing.strip() not in text:
+            text = delimiters.opening.strip() + delimiters.closing + _NO_REASONING.sub("", text)
         if text.startswith(begun):
             return text[len(begun) :]
         if opened:
-            inside = text.lstrip().removeprefix(marks.opening.strip())
+            inside = text.lstrip().removeprefix(delimiters.opening.strip())
             return inside.lstrip("\n") if begun.endswith("\n") else inside
         if reasons:
             raise BadRow("it has reasoning, and the chat template leaves the model no room for any")
         return _NO_REASONING.sub("", text)
 
-    def _find_reasoning_marks(self, kind: Shape) -> Marks | None:
-        """None if the template drops reasoning from this kind of turn."""
-        markers, context = Markers("zr"), self._context(False, True)
+    def _find_reasoning_delimiters(self, kind: Shape) -> Delimiters | None:
+        """Return what the template puts around reasoning, or None if it drops that from this kind of turn."""
+        markers = Markers("zr")  # unlike the context's
+        context = self._context(False, True)
         (turn,) = with_results_linked([markers.turn(kind._replace(reasons=True))], self.new_ids)
         with suppress(BadRow):
             opening, found, rest = self._as_last(context, turn, True).partition(turn["reasoning_content"])
             if found and END_THINK in rest:
-                return THINK_MARKS
+                return THINK_TAGS
             if found:
-                return Marks(opening, rest.removesuffix(self._as_last(context, without_reasoning_fields(turn), True)))
+                return Delimiters(
+                    opening, rest.removesuffix(self._as_last(context, without_reasoning_fields(turn), True))
+                )
         return None
 
     def _find_ending(self, kind: Shape) -> Ending:
-        """The stop is an added token that follows the turn's text, and that no turn has inside it."""
+        """Find the stop token: an added token that follows the turn's text, and that no turn has inside it."""
         context = self._context(False, True)
         try:
             inside, closing, in_history = self._around(context, kind._replace(calls=2 * kind.calls))
@@ -191,18 +222,22 @@ class TurnFormat:
         tokens = [token for token in tokens if token in in_history] or tokens
         if tokens:
             stops = {*self._stop_tokens, *(ending.stop for ending in self.endings.values())}
-            stop = next((token for token in tokens if token in stops), tokens[-1 if kind.calls else 0])
+            likeliest = tokens[-1] if kind.calls else tokens[0]
+            stop = next((token for token in tokens if token in stops), likeliest)
             return Ending(stop, closing.partition(stop)[2])
         following = self._added_token.match(in_history.removeprefix(closing).lstrip())
         return Ending(following[0] if following else self.template.tokenizer.eos_token or "", written=False)
 
     def _around(self, context: _Context, kind: Shape) -> tuple[str, str, str]:
-        """A last turn's text before and after its last marker, and what follows it once others have replied."""
+        """Return a last turn's text before and after its last marker, and what follows once others have replied."""
         markers = Markers("zr")  # unlike the context's
-        shapes = [kind._replace(reasons=bool(self._reasoning[bool(kind.calls)])), *([RESULT] * kind.calls or [USER])]
+        keeps_reasoning = self._reasoning[bool(kind.calls)] is not None
+        replies = [RESULT] * kind.calls if kind.calls else [USER]
+        shapes = [kind._replace(reasons=keeps_reasoning), *replies]
         turn, *others = with_results_linked(markers.turns(shapes), self.new_ids)
         text = self._as_last(context, turn, True)
-        if (marker := max(markers.meanings, key=text.rfind)) not in text:
+        marker = max(markers.meanings, key=text.rfind)
+        if marker not in text:
             raise BadRow("the chat template leaves out the assistant's turn")
         inside, _, closing = text.rpartition(marker)
         with suppress(BadRow):

@@ -20,7 +20,7 @@ from align.records import Example
 from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.data import assistant, system, user
-from tests.data.templates import NO_TOOLS, TEMPLATES, write_model
+from tests.data.rendering.templates import NO_TOOLS, TEMPLATES, write_model
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "GivenTool"}}]
 
@@ -172,6 +172,7 @@ def test_each_turn_stands_as_the_model_must_write_it(renderers, name, turns, tex
         (TEMPLATES["channels"], [user("a"), calling(1, 2)], "no place for its second tool call"),
         (TEMPLATES["channels"], [user("a"), calling(1) | {"content": "b"}], "no place for its assistant's text"),
         (TEMPLATES["opens reasoning and drops it"], [user("a"), assistant("Put <think>x</think> first")], "drops part"),
+        (TEMPLATES["opens reasoning and drops it"], [user("a"), assistant("你好<think>想</think>世界")], "drops part"),
         (
             NO_TOOLS + "{{ '</think>' if add_generation_prompt }}",
             [user("a"), assistant("<think>r</think>b")],
@@ -183,6 +184,35 @@ def test_each_turn_stands_as_the_model_must_write_it(renderers, name, turns, tex
 def test_what_cannot_be_rendered_is_refused_with_its_row(tmp_path, template, turns, cause):
     with pytest.raises(UserError, match=f"row 1: .*{cause}"):
         align.train_sft(model=write_model(tmp_path / "m", template), data=[{"messages": turns}])
+
+
+@pytest.mark.parametrize(("field", "reasoning"), [("r", "r"), ("s", "s\n\nr")])
+def test_reasoning_in_both_a_field_and_a_block_is_trained_as_one_block(renderers, field, reasoning):
+    turns = [user("a"), assistant("<think>r</think>b") | {"reasoning_content": field}]
+    assert f"«<think>\n{reasoning}\n</think>\n\nb<|im_end|>»" in shown(renderers["no tools"], turns)
+
+
+@pytest.mark.parametrize(
+    "reply", [[assistant("b"), user("c"), assistant("d")], [assistant("b") | {"weight": 0}, assistant("d")]]
+)
+def test_a_plain_prompt_is_not_continued_with_turns_that_must_not_be_trained(renderers, reply):
+    (refusal,) = renderers["no template"].groups([Example("a", (reply,))], 256)
+    assert isinstance(refusal, BadRow)
+    assert "further turns" in str(refusal)
+
+
+def test_the_tools_of_a_plain_prompt_reach_a_model_with_no_template(renderers):
+    renderer = renderers["no template"]
+    (group,) = renderer.groups([Example("a", ("b",), columns={"tools": TOOLS})], 4096)
+    assert "GivenTool" in renderer.text(group.prompt)
+
+
+def test_a_row_that_is_shortened_counts_once_towards_turning_thinking_on(tmp_path):
+    renderer = load(write_model(tmp_path / "m", TEMPLATES["keeps only the last reasoning"]))
+    long = Example([*[user("a " * 40), assistant("b")] * 8, user("c")], ("<think>r</think>d",))
+    assert len(list(renderer.groups([long, Example("a", ("b",)), Example("c", ("d",))], 200))) == 3
+    renderer.save(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/align.json").read_text())["template_options"] == {}
 
 
 def test_a_template_that_reads_only_parts_gets_them(tmp_path):

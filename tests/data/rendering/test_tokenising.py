@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from align.data.rendering.chat_template import ChatTemplate
-from align.data.rendering.tokenising import _KNOWN_SPLITS, MANY_TEXTS, Tokenising
+from align.data.rendering.tokenising import _KNOWN_SPLITS, MANY_TEXTS, CachedTokenizer
 from tests import tiny
 
 PIECES = [
@@ -55,7 +55,7 @@ def with_split(pattern):
 def tokenising(request):
     name = request.param
     real = isinstance(name, str)
-    made = Tokenising(
+    made = CachedTokenizer(
         transformers.AutoTokenizer.from_pretrained(name) if real else with_split(_KNOWN_SPLITS[name]["Regex"])
     )
     made(["a"] * MANY_TEXTS)
@@ -70,12 +70,12 @@ def test_word_by_word_gives_the_tokenizers_own_ids(tokenising, texts):
 
 
 def test_tokenizers_that_might_differ_take_whole_texts():
-    assert not Tokenising(with_split(r"\S+ \S+|\s+")).splits_at_spaces
+    assert not CachedTokenizer(with_split(r"\S+ \S+|\s+")).splits_at_spaces
     for token in ("the film", tokenizers.AddedToken("<x>", rstrip=True)):
         (tokenizer := tiny.tokenizer()).add_tokens([token])
-        assert not Tokenising(tokenizer).splits_at_spaces
+        assert not CachedTokenizer(tokenizer).splits_at_spaces
     bert = transformers.AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    assert not Tokenising(bert).splits_at_spaces
+    assert not CachedTokenizer(bert).splits_at_spaces
 
 
 @given(texts=st.lists(TEXTS, min_size=2, max_size=5))

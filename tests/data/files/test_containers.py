@@ -82,6 +82,21 @@ def test_text_as_people_save_it(name, encoding, end):
     assert triples(write(name, TEXTS[name].replace("\n", end), encoding)) == TABLE
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt\nCafé\n".encode("cp1252"),
+        "prompt\n你好吗朋友\n".encode("gbk"),
+        "prompt\nCafé\n".encode() + "Café\n".encode("cp1252"),
+    ],
+    ids=["Windows-1252", "GBK", "UTF-8 in part"],
+)
+def test_a_file_that_is_taken_for_windows_1252_gets_a_note(content, capsys):
+    Path("a.csv").write_bytes(content)
+    read("a.csv")
+    assert "a.csv is not UTF-8, and is read as Windows-1252" in capsys.readouterr().err
+
+
 cells = st.text(
     st.characters(codec="utf-8", exclude_categories=["Cc"]) | st.sampled_from("\",;\t|\n'\\"), max_size=12
 ).map("<{}>".format)
@@ -229,11 +244,11 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.csv", b'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "row 2: a quotation mark"),
         ("a.csv", b"prompt,chosen,Chosen,rejected\na,b,c,d\n", "two columns are named chosen"),
         ("a.csv", b"a,b,c\nprompt,chosen,rejected\nd,e,f\n", "rows of data above it"),
-        ("a.csv", "prompt,chosen,rejected\n你好吗朋友,很好,不好\n".encode("gbk"), "line 2: it is not UTF-8"),
-        ("a.jsonl", LINES.encode() + b'{"prompt": "\xe9"}', "line 5: it is not UTF-8"),
+        ("a.csv", "prompt,chosen,rejected\nžluťoučký kůň,a,b\n".encode("cp1250"), "line 2: it is not UTF-8"),
+        ("a.jsonl", LINES.encode() + '{"prompt": "é'.encode()[:-1], "line 5: it is not UTF-8"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": }]', "line 3: it is not valid JSON"),
         ("a.csv", b"prompt,chosen,rejected,\nq,Yes, sure,No\n", "row 2: it has more cells"),
-        ("a.csv", b"\xef\xbb\xbfprompt,chosen,rejected\nq,caf\xe9,b\n", "line 2: it is not UTF-8"),
+        ("a.csv", b"\xef\xbb\xbfprompt,chosen,rejected\n\x81,a,b\n", "line 2: it is not UTF-8"),
         ("a.csv", "prompt,chosen,rejected\na,b,c\n".encode("utf-16")[:-1], "a.csv"),
         ("a.json", b"[" * 100_000, "nested over the limit"),
         ("a.jsonl", b"", "has no rows"),

@@ -15,7 +15,7 @@ from align.records import Example, Reply
 from align.stored.pretrained import Pretrained
 from tests import tiny
 from tests.data import assistant, user
-from tests.data.templates import NO_TOOLS, TEMPLATES, write_model
+from tests.data.rendering.templates import NO_TOOLS, TEMPLATES, write_model
 
 
 def with_byte_fallback():
