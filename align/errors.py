@@ -26,7 +26,7 @@ class OverBudget(UserError):
 
 
 def refuse_newer_format(name: object, found: int, known: int) -> None:
-    """Of a stored format's number."""
+    """Raise an error if a stored thing's format number is above the one that this version knows."""
     if found > known:
         raise UserError(f"{name} was written by a later align. Upgrade to read it.")
 
@@ -36,11 +36,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or nothing when none is near."""
+    """Return a sentence that names the nearest known word, or an empty string when none is near."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Return the first line of an error's message, or its type's name if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,7 +1,7 @@
 """From files to examples to token ids.
 
-`sources` finds files, `containers` turns them into rows, `mapping` and `recognition` find the layout,
-`rows` makes examples, `renderer` makes ids, and `prepare` runs the whole chain for a command.
+`files` turns files into rows, `layouts` turns rows into examples, and `rendering` turns examples into token ids.
+`reading` runs the first two for a command, and `prepare` the third.
 """
 
 from align.data.batches import BatchSampler

@@ -8,27 +8,35 @@ from align.system.seeds import generator
 
 
 class BatchSampler:
-    """Pass after pass over items. A step's batch follows from the seed and the step alone, so there is nothing to save.
+    """Draws batches, epoch after epoch. A batch follows from the seed and the step alone, so there is nothing to save.
 
-    An item has `size` parts, such as a prompt's pairs. They stay together, and a batch counts parts.
+    Item `i` has `sizes[i]` parts, such as a prompt's pairs. They stay together, and the batch size counts parts.
     """
 
     def __init__(self, sizes: Sequence[int], batch_size: int, seed: int, shuffle: bool) -> None:
-        self.sizes, self.batch_size, self.seed, self.shuffle = np.array(sizes), batch_size, seed, shuffle
+        self.sizes = np.array(sizes)
+        self.batch_size = batch_size
+        self.seed = seed
+        self.shuffle = shuffle
         self.parts = int(self.sizes.sum())
-        self._pass = -1
+        self._epoch = -1
 
     def batch(self, step: int) -> list[tuple[int, int]]:
-        """The step's items, each with the number of one of its parts."""
+        """Return the step's batch, as pairs of an item's index and the index of one of its parts."""
         batch = []
         for position in range(step * self.batch_size, (step + 1) * self.batch_size):
-            current, offset = divmod(position, self.parts)
-            if current != self._pass:
-                self._pass, self._order = current, np.arange(len(self.sizes))
-                if self.shuffle:
-                    generator(self.seed, "order", current).shuffle(self._order)
-                self._ends = self.sizes[self._order].cumsum()
-            place = self._ends.searchsorted(offset, side="right")
-            item = int(self._order[place])
-            batch.append((item, int(offset - self._ends[place] + self.sizes[item])))
+            epoch, offset = divmod(position, self.parts)
+            if epoch != self._epoch:
+                self._start_epoch(epoch)
+            rank = self._ends.searchsorted(offset, side="right")
+            item = int(self._order[rank])
+            item_start = self._ends[rank] - self.sizes[item]
+            batch.append((item, int(offset - item_start)))
         return batch
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._order = np.arange(len(self.sizes))
+        if self.shuffle:
+            generator(self.seed, "order", epoch).shuffle(self._order)
+        self._ends = self.sizes[self._order].cumsum()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from align.data.layouts.verdicts import TIE
-from align.data.prepare import Comparison, usable
+from align.data.prepare import Comparison, render_examples
 from align.data.rendering.imitation import DemonstrationRenderer
 from align.data.skipped import SkippedRows, Unusable
 from align.records import Example, as_messages
@@ -17,9 +17,9 @@ RATED_LOW = "its best reply is marked bad or rated low (--columns score=none ign
 def demonstrations(
     examples: Sequence[Example], renderer: DemonstrationRenderer, max_length: int | None, skipped: SkippedRows
 ) -> list[Comparison]:
-    """Each has one reply, and no preferences."""
+    """Return the replies to imitate as token ids. Each result has one reply, and no preferences."""
     kept = []
-    for each in usable(to_imitate(examples, renderer.all_turns, skipped), renderer, max_length, skipped):
+    for each in render_examples(to_imitate(examples, renderer.all_turns, skipped), renderer, max_length, skipped):
         if each.group.replies[0].trained_tokens:
             kept.append(each)
         else:
@@ -28,7 +28,7 @@ def demonstrations(
 
 
 def to_imitate(examples: Sequence[Example], all_turns: bool, skipped: SkippedRows) -> list[Example]:
-    """An example for each reply that the data wants imitated. The rows that have none go into the skipped."""
+    """Return an example for each reply that the data wants imitated. Rows that have none are added to `skipped`."""
     kept = []
     for example in examples:
         try:
@@ -44,7 +44,7 @@ def to_imitate(examples: Sequence[Example], all_turns: bool, skipped: SkippedRow
 
 
 def _best_replies(example: Example) -> list[int]:
-    """Where replies are marked, the good ones with the top score. Otherwise the one that wins most often."""
+    """Return the indices of the good replies with the top score or, with no marks, of the one that wins most often."""
     if example.marks:
         good = [place for place, mark in enumerate(example.marks) if mark]
         if not good:
@@ -55,10 +55,11 @@ def _best_replies(example: Example) -> list[int]:
         return [place for place in good if example.scores[place] == top]
     if len(example.replies) == 1:
         return [0]
-    wins = Counter(p.chosen if p.probability > TIE else p.rejected for p in example.preferences if p.probability != TIE)
+    decided = [pair for pair in example.preferences if pair.probability != TIE]
+    wins = Counter(pair.chosen if pair.probability > TIE else pair.rejected for pair in decided)
     if not wins:
         raise Unusable("none of its replies wins" if example.replies else "it has no reply to imitate")
-    return [wins.most_common(1)[0][0]]
+    return [max(wins, key=wins.__getitem__)]
 
 
 def _with_one_reply(example: Example, place: int) -> Example:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import compress
 from typing import TypeVar
 
 from align.data.files.sources import HELD_OUT
@@ -13,45 +12,66 @@ from align.data.skipped import SkippedRows, Unusable
 from align.options.shared import LanguageTraining, is_none
 from align.records import Example, as_messages
 
-Held = TypeVar("Held", Prompt, Comparison)
+Item = TypeVar("Item", Prompt, Comparison)
+HASH_BYTES = 6
+HASH_VALUES = 256**HASH_BYTES
 
 
 def prompt_hash(example: Example) -> float:
-    """A number in [0, 1) that depends on the prompt's words alone: not on its layout, spacing or system message."""
+    """Return a number in [0, 1) that depends on the prompt's words: not its layout, spacing or system message."""
     turns = [turn for turn in as_messages(example.prompt, "user") if turn["role"] != "system"]
     texts = [turn["content"].strip() for turn in turns]
     if not any(texts):  # with no prompt, only the replies tell rows apart
         texts = sorted(str(turn["content"]) for reply in example.replies for turn in as_messages(reply, "assistant"))
-    return int.from_bytes(hashlib.blake2b("\0".join(texts).encode(), digest_size=6).digest()) / 2**48
+    digest = hashlib.blake2b("\0".join(texts).encode(), digest_size=HASH_BYTES).digest()
+    return int.from_bytes(digest) / HASH_VALUES
 
 
 def read_splits(
-    options: LanguageTraining, need: RequiredContent, skipped: SkippedRows
+    options: LanguageTraining, required: RequiredContent, skipped: SkippedRows
 ) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples, which share no prompt. The held-out ones come in the order of their hashes."""
-    examples = read(options.data, options, need, skipped).examples
+    """Return training and held-out examples, which share no prompt. The held-out ones are in their hashes' order."""
+    examples = read(options.data, options, required, skipped).examples
     if is_none(options.eval_data):
         return examples, []
     hashes = [prompt_hash(example) for example in examples]
     if options.eval_data is None:
-        # A small file still gets one held-out prompt, as long as another is left to train on.
-        ordered = sorted(set(hashes))
-        taken = set(
-            [value for value in ordered if value < options.eval_fraction or value == ordered[0]][: len(ordered) - 1]
-        )
-        held_out = [example for example, value in zip(examples, hashes, strict=True) if value in taken]
+        held_out = []
+        held_out_hashes = _lowest_hashes(hashes, options.eval_fraction)
     else:
-        held_out = read(options.eval_data, options, need, skipped, HELD_OUT).examples
-        taken = set(map(prompt_hash, held_out))
-        for example in (example for example, value in zip(examples, hashes, strict=True) if value in taken):
+        held_out = read(options.eval_data, options, required, skipped, HELD_OUT).examples
+        held_out_hashes = set(map(prompt_hash, held_out))
+    training = []
+    for example, value in zip(examples, hashes, strict=True):
+        if value not in held_out_hashes:
+            training.append(example)
+        elif options.eval_data is None:
+            held_out.append(example)
+        else:
             skipped.add(Unusable("its prompt is in --eval-data"), example.file, example.row)
-    training = [example for example, value in zip(examples, hashes, strict=True) if value not in taken]
     return training, sorted(held_out, key=prompt_hash)
 
 
-def split_held_out(held_out: Sequence[Held]) -> tuple[list[Held], list[Held]]:
-    """A third of the held-out prompts to pick the best step on, and the rest to report on. Too few all go to report."""
-    picks = [int(prompt_hash(item.example) * 2**48) % 3 == 0 for item in held_out]
-    if all(picks):
-        return [], list(held_out)
-    return list(compress(held_out, picks)), [item for item, pick in zip(held_out, picks, strict=True) if not pick]
+def _lowest_hashes(hashes: Sequence[float], fraction: float) -> set[float]:
+    """Return the hashes below `fraction`. Even a small file gives one, as long as another is left to train on."""
+    ordered = sorted(set(hashes))
+    below = sum(value < fraction for value in ordered)
+    count = min(max(below, 1), len(ordered) - 1)
+    return set(ordered[:count])
+
+
+def split_held_out(held_out: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+    """Return a validation set, of about a third, on which to pick the best step, and a test set to report on.
+
+    If that would leave nothing to report on, all go to the test set.
+    """
+    validation: list[Item] = []
+    test: list[Item] = []
+    for item in held_out:
+        if int(prompt_hash(item.example) * HASH_VALUES) % 3 == 0:
+            validation.append(item)
+        else:
+            test.append(item)
+    if not test:
+        return [], validation
+    return validation, test

@@ -12,7 +12,9 @@ TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels"
 
 
 def check_row(row: Any) -> None:
-    size, level = 0, [row]
+    """Raise `BadRow` if the row is too large, is nested too deeply, or holds something that is not text."""
+    size = 0
+    level = [row]
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []
         for value in level:
@@ -27,8 +29,9 @@ def check_row(row: Any) -> None:
                 below += value
             if size + len(below) > MAX_CHARACTERS:
                 raise BadRow(TOO_LARGE)
-        if not (level := below):
+        if not below:
             return
+        level = below
     raise BadRow(TOO_DEEP)
 
 

@@ -22,28 +22,34 @@ ONE_REPLY = "its prompt has only one reply"
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """An example, with the token ids of its prompt."""
+
     example: Example
     ids: Ids
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """A prompt and its replies as token ids, with the preferences between those replies."""
+
     group: Group
     preferences: tuple[Preference, ...]
     example: Example  # its replies are the group's, as text
 
     def pair_texts(self) -> list[tuple[Text, Text, Text]]:
-        prompt, replies = self.example.prompt, self.example.replies
-        return [(prompt, replies[p.chosen], replies[p.rejected]) for p in self.preferences]
+        """Return each preference as its prompt, its chosen reply and its rejected one."""
+        replies = self.example.replies
+        return [(self.example.prompt, replies[pair.chosen], replies[pair.rejected]) for pair in self.preferences]
 
 
 def length_limit(max_length: int | None, context: int, new_tokens: int | None = None) -> int:
-    """In training: on examples, or on prompts that get `new_tokens` more."""
-    return max_length or min(context, MAX_LENGTH if new_tokens is None else LONGEST_PROMPT + new_tokens)
+    """Return --max-length, or its default for training: on examples, or on prompts that get `new_tokens` more."""
+    default = MAX_LENGTH if new_tokens is None else LONGEST_PROMPT + new_tokens
+    return max_length or min(context, default)
 
 
 def checksum(ids: Iterable[Ids]) -> str:
-    """Of token ids. It changes with the data, wherever that is kept, and with the tokenizer and the template."""
+    """Return a hash of token ids. It changes with the data, the tokenizer and the template, but not with a path."""
     running = hashlib.sha256()
     for each in ids:
         running.update(array("i", each))
@@ -52,13 +58,15 @@ def checksum(ids: Iterable[Ids]) -> str:
 
 
 def distinct_prompts(examples: Sequence[Example], skipped: SkippedRows) -> list[Example]:
-    """A preference file repeats a prompt for each of its pairs, and the first row stands for them all.
+    """Keep only the first of the rows of preferences that have the same prompt.
 
     Rows of prompts alone all stay: their other columns, or how often they come, may matter.
     """
-    seen, kept = set[bytes](), []
+    seen: set[bytes] = set()
+    kept = []
     for example in examples:
-        if (key := digest(example.prompt, "user")) in seen and len(example.replies) > 1:
+        key = digest(example.prompt, "user")
+        if key in seen and len(example.replies) > 1:
             skipped.add(Unusable("its prompt is an earlier row's"), example.file, example.row)
         else:
             seen.add(key)
@@ -73,7 +81,7 @@ def prompts(
     skipped: SkippedRows,
     training: bool = False,
 ) -> list[Prompt]:
-    """Without --max-length, a prompt that is not for `training` may have all that the context leaves."""
+    """Return the prompts that fit, as ids. Unless they are for `training`, the default limit is the whole context."""
     room = options.max_new_tokens
     limit = length_limit(options.max_length, renderer.context, room if training else renderer.context)
     if room >= limit:
@@ -91,22 +99,22 @@ def prompts(
 def comparisons(
     examples: Sequence[Example], renderer: Renderer, max_length: int | None, skipped: SkippedRows
 ) -> list[Comparison]:
-    """Rows in a run that share a prompt and a reply become one comparison, so that each reply is read once."""
+    """Return the preferences as ids. Successive rows that share a prompt and a reply are merged, to read it once."""
     kept: list[Comparison] = []
-    for comparison in usable(examples, renderer, max_length, skipped):
+    for comparison in render_examples(examples, renderer, max_length, skipped):
         if not comparison.preferences:
             skipped.add(Unusable(ONE_REPLY), comparison.example.file, comparison.example.row)
-        elif kept and (pooled := _pool(kept[-1], comparison)):
-            kept[-1] = pooled
+        elif kept and (merged := _merge(kept[-1], comparison)):
+            kept[-1] = merged
         else:
             kept.append(comparison)
     return kept
 
 
-def usable(
+def render_examples(
     examples: Sequence[Example], renderer: Renderer, max_length: int | None, skipped: SkippedRows
 ) -> Iterator[Comparison]:
-    """The examples that can be trained on, each with the preferences whose two sides still differ."""
+    """Yield the examples that can be trained on as ids, each with the preferences whose two sides still differ."""
     limit = length_limit(max_length, renderer.context)
     with progress("tokenise", len(examples), transient=True) as advance:
         for done, (example, group) in enumerate(zip(examples, renderer.groups(examples, limit), strict=True), 1):
@@ -116,48 +124,51 @@ def usable(
                 skipped.add(group, example.file, example.row)
                 continue
             ids = [reply.ids for reply in group.replies]
-            preferences = tuple(p for p in example.preferences if ids[p.chosen] != ids[p.rejected])
+            preferences = tuple(pair for pair in example.preferences if ids[pair.chosen] != ids[pair.rejected])
             if preferences or len(example.replies) < 2:
                 yield Comparison(group, preferences, example)
-                continue
-            cut = f"what its replies differ in lies beyond --max-length {limit}"
-            reason = (
-                cut if not all(reply.ended for reply in group.replies) else "its replies are the same once rendered"
-            )
-            skipped.add(Unusable(nothing_to_compare(example) or reason), example.file, example.row)
+            else:
+                skipped.add(Unusable(_why_no_pair_is_left(example, group, limit)), example.file, example.row)
+
+
+def _why_no_pair_is_left(example: Example, group: Group, limit: int) -> str:
+    if reason := nothing_to_compare(example):
+        return reason
+    if all(reply.ended for reply in group.replies):
+        return "its replies are the same once rendered"
+    return f"what its replies differ in lies beyond --max-length {limit}"
 
 
 def nothing_to_compare(example: Example) -> str | None:
+    """Return why the example has no two different replies to compare, or None if it has."""
     if not example.preferences:
         return ONE_REPLY
     replies = [as_messages(reply, "assistant") for reply in example.replies]
     return "its replies are identical" if all(reply == replies[0] for reply in replies) else None
 
 
-def _pool(earlier: Comparison, later: Comparison) -> Comparison | None:
-    replies = list(earlier.group.replies)
-    new = (
-        [reply for reply in later.group.replies if reply not in replies]
-        if earlier.group.prompt == later.group.prompt
-        else None
+def _merge(earlier: Comparison, later: Comparison) -> Comparison | None:
+    """Return the two as one, or None unless they share their prompt and a reply, and the result is small enough."""
+    if earlier.group.prompt != later.group.prompt or len(earlier.preferences) >= MAX_SHARED**2:
+        return None
+    new = [reply for reply in later.group.replies if reply not in earlier.group.replies]
+    replies = (*earlier.group.replies, *new)
+    if len(new) == len(later.group.replies) or len(replies) > MAX_SHARED:
+        return None
+    new_texts = tuple(later.example.replies[later.group.replies.index(reply)] for reply in new)
+    indices = [replies.index(reply) for reply in later.group.replies]
+    renumbered = tuple(
+        pair._replace(chosen=indices[pair.chosen], rejected=indices[pair.rejected]) for pair in later.preferences
     )
-    if new is None or len(new) == len(later.group.replies) or len(replies) + len(new) > MAX_SHARED:
-        return None
-    if len(earlier.preferences) >= MAX_SHARED**2:
-        return None
-    replies += new
-    texts = earlier.example.replies + tuple(later.example.replies[later.group.replies.index(reply)] for reply in new)
-    places = [replies.index(reply) for reply in later.group.replies]
-    moved = tuple(p._replace(chosen=places[p.chosen], rejected=places[p.rejected]) for p in later.preferences)
     return Comparison(
-        replace(earlier.group, replies=tuple(replies)),
-        earlier.preferences + moved,
-        replace(earlier.example, replies=texts),
+        replace(earlier.group, replies=replies),
+        earlier.preferences + renumbered,
+        replace(earlier.example, replies=earlier.example.replies + new_texts),
     )
 
 
 def require_rows(kept: Sequence[object], source: object, skipped: SkippedRows) -> None:
-    """Settle the skipped, and stop if nothing is left to work on."""
+    """Stop if rows are broken or none is left to work on. Otherwise print what was left out."""
     skipped.check()
     if not kept:
         raise UserError("\n  ".join([f"{describe(source)} has no row left to use. Left out:", *skipped.lines()]))

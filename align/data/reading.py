@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from align.data.files.sources import TRAINING, Table, tables
 from align.data.layouts.columns import ROLES, column_name
@@ -23,60 +23,73 @@ from align.options.shared import DatasetOptions
 from align.records import Example
 from align.system.terminal import say
 
-LAYOUT_ROWS = 100  # read before a table's layout is settled
+LAYOUT_ROWS = 100  # from which a table's layout is recognised
 
 
 @dataclass
 class Data:
+    """What was read from a source. `originals` has each example's row as it was, if "replies" were required."""
+
     examples: list[Example] = field(default_factory=list)
     layouts: dict[str, Layout] = field(default_factory=dict)  # by file
     rows: int = 0
-    originals: list[Mapping[str, Any]] = field(
-        default_factory=list
-    )  # an example's row as it was, if replies were needed
+    originals: list[Mapping[str, Any]] = field(default_factory=list)
+
+
+class _SoundRow(NamedTuple):
+    number: int
+    fields: Row  # under plain column names
+    original: Mapping[str, Any]
 
 
 def read(
-    source: Any, options: DatasetOptions, need: RequiredContent, skipped: SkippedRows, splits: Sequence[str] = TRAINING
+    source: Any,
+    options: DatasetOptions,
+    required: RequiredContent,
+    skipped: SkippedRows,
+    splits: Sequence[str] = TRAINING,
 ) -> Data:
-    """Broken rows go into the skipped. A fault of a whole file is raised at once."""
+    """Read a source into examples. Broken rows are added to `skipped`, and a whole file's fault is raised."""
     data = Data()
     for table in tables(source, options, splits):
         rows = _sound_rows(table, data, skipped)
-        if not (head := list(islice(rows, LAYOUT_ROWS))):
+        head = list(islice(rows, LAYOUT_ROWS))
+        if not head:
             continue
-        layout, mapping = _recognised(table.name, [row for _, row, _ in head], options, need)
+        layout, mapping = _recognised(table.name, [row.fields for row in head], options, required)
         data.layouts[table.name] = layout
         examples = []
-        for place, row, original in chain(head, rows):
+        for row in chain(head, rows):
             try:
-                examples.append(to_example(layout, mapping.extended(row), need, table.name, place))
+                example = to_example(layout, mapping.extended(row.fields), required, table.name, row.number)
             except BadRow as problem:
-                skipped.add(problem, table.name, place)
+                skipped.add(problem, table.name, row.number)
+                continue
             except AmbiguousWinner as problem:
-                raise UserError(f"{table.name}, row {place}: {problem}") from None
-            else:
-                if spellings := tuple(str(name) for name in original if column_name(name) != name):
-                    examples[-1] = replace(examples[-1], spellings=spellings)
-                data.originals += [original] * (need == "replies")
-        data.examples += gathered(examples, layout, need, skipped)
+                raise UserError(f"{table.name}, row {row.number}: {problem}") from None
+            spellings = tuple(str(name) for name in row.original if column_name(name) != name)
+            examples.append(replace(example, spellings=spellings) if spellings else example)
+            if required == "replies":
+                data.originals.append(row.original)
+        data.examples += gathered(examples, layout, required, skipped)
     if not data.examples:
         skipped.check()
-        raise UserError(f"{describe(source)} has no rows{' that are not broken' * bool(skipped.broken)}.")
+        missing = "rows that are not broken" if skipped.broken else "rows"
+        raise UserError(f"{describe(source)} has no {missing}.")
     return data
 
 
 def _recognised(
-    file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent
+    file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent
 ) -> tuple[Layout, ColumnMapping]:
     mapping = column_mapping(file, rows, options)
     try:
-        layout = recognise(file, rows, mapping, options.winner_values, need)
+        layout = recognise(file, rows, mapping, options.winner_values, required)
     except UserError:
-        if advice := advice_on_nested_fields(file, rows, options, need):
+        if advice := advice_on_nested_fields(file, rows, options, required):
             raise UserError(advice) from None
         raise
-    if need in ("preferences", "anything"):  # no reward function runs, so a name that nothing uses may be a slip
+    if required in ("preferences", "anything"):  # no reward function runs, so a name that nothing uses may be a slip
         used = {*layout.fields.values(), *ROLES, *TOOL_KEYS}
         for name in options.columns:
             if column_name(name) not in used:
@@ -85,12 +98,13 @@ def _recognised(
 
 
 def describe(source: Any) -> str:
+    """Return a name for the source that can begin a sentence."""
     names = [source] if isinstance(source, str) else source
     return ", ".join(names) if isinstance(names, list) and names and isinstance(names[0], str) else "The data"
 
 
-def _sound_rows(table: Table, data: Data, skipped: SkippedRows) -> Iterator[tuple[int, Row, Any]]:
-    """Each row's number, its fields under plain column names, and the row as it was."""
+def _sound_rows(table: Table, data: Data, skipped: SkippedRows) -> Iterator[_SoundRow]:
+    """Yield the rows that are objects within the limits, and count every row in `data`."""
     for place, original in table.rows:
         data.rows += 1
         try:
@@ -105,10 +119,10 @@ def _sound_rows(table: Table, data: Data, skipped: SkippedRows) -> Iterator[tupl
         except BadRow as problem:
             skipped.add(problem, table.name, place)
         else:
-            yield place, row, original
+            yield _SoundRow(place, row, original)
 
 
 def _plain(value: Any) -> Any:
-    """pandas holds lists as arrays, and a missing value as NaN."""
+    """Undo two habits of pandas, which holds lists as arrays, and a missing value as NaN."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return None if isinstance(value, float) and math.isnan(value) else value

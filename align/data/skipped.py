@@ -21,13 +21,16 @@ class Unusable(Exception):
 
 
 class SkippedRows:
+    """Collects the rows that are broken or left out, by cause."""
+
     def __init__(self, skip_bad_rows: bool = False) -> None:
         self.skip_bad_rows = skip_bad_rows
         self.broken: dict[str, Places] = defaultdict(list)
         self.left_out: dict[str, Places] = defaultdict(list)
 
     def add(self, problem: BadRow | Unusable, file: str, row: int) -> None:
-        (self.broken if isinstance(problem, BadRow) else self.left_out)[str(problem)].append((file, row))
+        by_cause = self.broken if isinstance(problem, BadRow) else self.left_out
+        by_cause[str(problem)].append((file, row))
 
     def check(self, hint: str = "Mend the data, or go on without them: --skip-bad-rows.") -> None:
         """Stop on the broken rows, all at once, unless they may be skipped."""
@@ -39,7 +42,7 @@ class SkippedRows:
             raise UserError("\n".join([f"{count}:", *lines, hint]))
 
     def report(self) -> None:
-        """`check`, and then say what is left out."""
+        """Stop on broken rows as `check` does, and then print what is left out."""
         self.check()
         for line in self.lines():
             say(f"Left out {line}")
@@ -51,16 +54,25 @@ class SkippedRows:
         return {reason: len(places) for reason, places in self.reasons().items()}
 
     def lines(self) -> list[str]:
-        return [f"{plural(len(p), 'row')}, {reason} ({name_rows(p, NOTED)})" for reason, p in self.reasons().items()]
+        return [
+            f"{plural(len(places), 'row')}, {reason} ({name_rows(places, NOTED)})"
+            for reason, places in self.reasons().items()
+        ]
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def name_rows(places: Places, most: int, with_files: bool = True) -> str:
+    """List the first `most` rows, as in "a.csv, rows 2, 5; b.csv, row 3 and 7 more"."""
     parts = []
-    for file, same in groupby(places[:most], key=lambda place: place[0]):
-        rows = [str(row) for _, row in same]
-        parts.append(f"{file}, " * with_files + f"row{'s' * (len(rows) > 1)} {', '.join(rows)}")
-    return "; ".join(parts) + (f" and {len(places) - most:,} more" if len(places) > most else "")
+    for file, in_file in groupby(places[:most], key=lambda place: place[0]):
+        numbers = [str(row) for _, row in in_file]
+        noun = "row" if len(numbers) == 1 else "rows"
+        rows = f"{noun} {', '.join(numbers)}"
+        parts.append(f"{file}, {rows}" if with_files else rows)
+    listing = "; ".join(parts)
+    if len(places) > most:
+        listing += f" and {len(places) - most:,} more"
+    return listing

@@ -64,7 +64,7 @@ def share_weights_like(ordinary: Path) -> None:
 
 
 def file_digest(file: Path) -> bytes:
-    """The SHA-256 of a file's content. A large file is read again only once it has changed."""
+    """Return the SHA-256 of a file's content. A large file is read again only once it has changed."""
     status = file.stat()
     read = _digest if status.st_size >= LARGE else _digest.__wrapped__
     return read(file.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -77,7 +77,7 @@ def _digest(file: Path, version: tuple[int, ...]) -> bytes:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN, so a number that is not finite becomes null."""
+    """Return the value as JSON and a line end. JSON has no NaN, so a number that is not finite becomes null."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):

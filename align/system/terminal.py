@@ -15,27 +15,28 @@ from align.system import processes
 LOG_SECONDS = 15  # between progress lines, where standard error is a file and cannot hold a bar
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_results, _console = (
-    Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True) for stderr in (False, True)
-)
+_results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that data cannot drive the terminal."""
+    """Return the text with its control characters spelled out, so that data cannot drive the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def say(text: str, result: bool = False, any_process: bool = False) -> None:
-    """A `result` goes to standard output. Only the main process speaks, unless `any_process` may."""
+    """Print a note, or a `result` on standard output. Only the main process prints, unless `any_process` may."""
     if any_process or processes.is_main():
         (_results if result else _console).print(printable(text))
 
 
 class _Diversion:
-    """Standard output is the whole process's, so it stays diverted until the last thread has left."""
+    """Sends standard output to standard error, until the last thread that entered has left."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -65,7 +66,7 @@ printing_to_stderr = _Diversion()  # within `with printing_to_stderr`, nothing c
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0, transient: bool = False) -> Iterator[Callable[[int, str], None]]:
-    """A bar with the time left. Call what it yields with the count done so far and a note."""
+    """Show a bar with the time left. Call what this yields with the count done so far and a note."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -81,8 +82,10 @@ def progress(label: str, total: int, done: int = 0, transient: bool = False) -> 
     def advance(count: int, note: str) -> None:
         nonlocal logged
         bar.update(task, completed=count, note=note)
-        if bar.disable and (now := bar.get_time()) - logged >= LOG_SECONDS and count > done:
-            logged, left = now, round((now - began) * (total - count) / (count - done))
+        now = bar.get_time()
+        if bar.disable and now - logged >= LOG_SECONDS and count > done:
+            logged = now
+            left = round((now - began) * (total - count) / (count - done))
             say(f"{label} {count}/{total}, {left // 60}:{left % 60:02d} left  {note}".rstrip())
 
     if bar.disable:

@@ -15,13 +15,13 @@ from align.errors import UserError
 from align.records import Example, Preference, Text, as_messages
 
 
-def gathered(examples: list[Example], layout: Layout, need: RequiredContent, skipped: SkippedRows) -> list[Example]:
+def gathered(examples: list[Example], layout: Layout, required: RequiredContent, skipped: SkippedRows) -> list[Example]:
     """A whole table's examples, as the command needs them."""
-    if layout.kind == "marked" and need == "preferences":
+    if layout.kind == "marked" and required == "preferences":
         return _good_against_bad(examples, layout.fields["label"], skipped)
-    if layout.kind in ("scored", "scored list") and need == "anything":
+    if layout.kind in ("scored", "scored list") and required == "anything":
         examples = _marked_by_score(examples)
-    if layout.kind == "scored" and need in ("preferences", "anything"):
+    if layout.kind == "scored" and required in ("preferences", "anything"):
         joined = [_joined(rows) for rows in _by_prompt(examples)]
         return [replace(example, preferences=by_score(example.scores)) for example in joined]
     return examples

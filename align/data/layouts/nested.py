@@ -22,29 +22,35 @@ MAX_PATHS = 1000  # that are looked at
 Paths = dict[str, list[str]]  # by a field's own name, the dotted paths to it
 
 
-def advice_on_nested_fields(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> str | None:
+def advice_on_nested_fields(
+    file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent
+) -> str | None:
     """A message that ends in the command that reads the table, if there is one. It has been tried on these rows."""
     with suppress(UserError):
-        found = _columns_with_paths(file, rows, options, need)
-        if found != options.columns and _reads(file, rows, options.model_copy(update={"columns": found}), need):
+        found = _columns_with_paths(file, rows, options, required)
+        if found != options.columns and _reads(file, rows, options.model_copy(update={"columns": found}), required):
             option = "--columns " + shlex.quote(",".join(f"{name}={path}" for name, path in found.items()))
             command = f"align data {shlex.quote(file)} {option}" if Path(file).is_file() else option
             return f"{file}: its fields lie inside its columns. Name them by their paths, in any command:\n  {command}"
     return None
 
 
-def _columns_with_paths(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> dict[str, Any]:
+def _columns_with_paths(
+    file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent
+) -> dict[str, Any]:
     """Recognise the table as if its inner fields were columns, and give the paths of those that the layout uses."""
     paths = _inner_fields(rows)
     values = {name: [value_at(row, each[0].split(".")) for row in rows] for name, each in paths.items()}
     flat = [row | {name: column[place] for name, column in values.items()} for place, row in enumerate(rows)]
     try:
-        layout = _layout(file, flat, options, need)
+        layout = _layout(file, flat, options, required)
     except UserError:  # a winner can also be known by its values
         winner = next((name for name, column in values.items() if _names_winners(column)), None)
         if winner is None:
             raise
-        layout = _layout(file, flat, options.model_copy(update={"columns": options.columns | {"winner": winner}}), need)
+        layout = _layout(
+            file, flat, options.model_copy(update={"columns": options.columns | {"winner": winner}}), required
+        )
     used = layout.columns() | {"system": layout.fields["system"]}
     inner = {
         role: "+".join(path for name in names.split("+") for path in paths.get(name, [name]))
@@ -85,15 +91,15 @@ def _names_winners(column: list[Any]) -> bool:
     return bool(votes) and all(map(names_a_side, votes))
 
 
-def _layout(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> Layout:
-    return recognise(file, rows, column_mapping(file, rows, options), options.winner_values, need)
+def _layout(file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent) -> Layout:
+    return recognise(file, rows, column_mapping(file, rows, options), options.winner_values, required)
 
 
-def _reads(file: str, rows: list[Row], options: DatasetOptions, need: RequiredContent) -> bool:
+def _reads(file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent) -> bool:
     """Whether any of the rows is sound when it is read in this way."""
-    layout, mapping = _layout(file, rows, options, need), column_mapping(file, rows, options)
+    layout, mapping = _layout(file, rows, options, required), column_mapping(file, rows, options)
     for row in rows:
         with suppress(BadRow, AmbiguousWinner):
-            to_example(layout, mapping.extended(row), need, file, 1)
+            to_example(layout, mapping.extended(row), required, file, 1)
             return True
     return False

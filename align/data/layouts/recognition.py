@@ -22,7 +22,7 @@ MORE_PROMPT = ("question", "query", "context", "instruction", "problem")  # besi
 
 
 def recognise(
-    file: str, rows: list[Row], mapping: ColumnMapping, winner_values: Sequence[str] | None, need: RequiredContent
+    file: str, rows: list[Row], mapping: ColumnMapping, winner_values: Sequence[str] | None, required: RequiredContent
 ) -> Layout:
     """`rows` are the table's first ones, under their plain column names."""
     rows = [mapping.extended(row) for row in rows]
@@ -30,15 +30,15 @@ def recognise(
     table.claim_prompt()
     table.claim_replies()
     table.claim_the_reply_beside_a_rejected_one()
-    fields, voters, kind = table.fields, table.voters(), table.kind(need)
+    fields, voters, kind = table.fields, table.voters(), table.kind(required)
     if kind is None or ("prompt" not in fields and kind not in ("pair", "verdict")):
-        if need != "prompts" or "prompt" not in fields:
+        if required != "prompts" or "prompt" not in fields:
             raise UserError(f"{file}: {what_is_missing(fields, voters, rows, table.columns)}")
         kind = "prompt"
     listed = f"Its columns are {', '.join(table.columns)}. --columns names the fields of another layout."
-    if need == "preferences" and kind in ("demonstration", "prompt"):
+    if required == "preferences" and kind in ("demonstration", "prompt"):
         raise UserError(f"{file} holds {kind}s, but preferences are needed, such as chosen and rejected. {listed}")
-    if need == "replies" and kind == "prompt":
+    if required == "replies" and kind == "prompt":
         raise UserError(f"{file} holds prompts but no replies. {listed}")
 
     roles = {"pair": ["chosen", "rejected"], "verdict": ["first", "second"]}.get(kind, [])
@@ -167,7 +167,7 @@ class _Table:
             return self.mapped.get("winner", [self.fields["winner"]])
         return [name for name in self.free if re.fullmatch(r"annotator_?\d+", name)]
 
-    def kind(self, need: RequiredContent) -> Kind | None:
+    def kind(self, required: RequiredContent) -> Kind | None:
         """None where there are replies to compare, but no sure way to compare them."""
         fields, mapped, voters, row = self.fields, set(self.mapped), self.voters(), self.rows[0]
         if not mapped & {"first", "second", "ranked", "replies", "response"} and {"chosen", "rejected"} & set(fields):
@@ -177,7 +177,7 @@ class _Table:
                 return None
             if not voters and "strength" not in fields:
                 self._claim_side_scores()
-            return "verdict" if voters or {"strength", "first_score"} & set(fields) or need == "replies" else None
+            return "verdict" if voters or {"strength", "first_score"} & set(fields) or required == "replies" else None
         if "ranked" in fields:
             return "ranked"
         if "replies" in fields:
@@ -186,14 +186,14 @@ class _Table:
             return "scored list" if rated or {"scores", "ranks"} & set(fields) else None
         if "response" not in fields and not self._prompts_end_in_replies():
             return None if voters and voters[0] not in ("label", "labels") else "prompt"
-        if need in ("preferences", "anything"):
-            self._claim_label(need)
-        elif need == "prompts":  # only so that a new reply does not inherit the mark, so a doubt stops nothing
+        if required in ("preferences", "anything"):
+            self._claim_label(required)
+        elif required == "prompts":  # only so that a new reply does not inherit the mark, so a doubt stops nothing
             with suppress(UserError):
-                self._claim_label(need)
+                self._claim_label(required)
         return "scored" if "score" in fields else "marked" if "label" in fields else "demonstration"
 
-    def _claim_label(self, need: RequiredContent) -> None:
+    def _claim_label(self, required: RequiredContent) -> None:
         """Find the column that marks each row's one reply as good or bad, if there is one."""
         fields = self.fields
         if "label" in fields or "label" in self.unplayed:
@@ -204,7 +204,7 @@ class _Table:
             if are_thumbs and are_marks(scores):
                 fields["label"] = fields.pop("score")
                 return
-            if need == "preferences":
+            if required == "preferences":
                 return
         others = {name for role, name in fields.items() if role != "winner"}
         names = [name for name in (*self.voters(), *MAYBE_LABELS) if name not in others]

@@ -23,8 +23,8 @@ from align.records import Example, Message, Preference, Text, as_messages, last_
 _USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second", "ranked", "replies")
 
 
-def to_example(layout: Layout, row: Row, need: RequiredContent, file: str, number: int) -> Example:
-    fields, judged = layout.fields, need in ("preferences", "anything")
+def to_example(layout: Layout, row: Row, required: RequiredContent, file: str, number: int) -> Example:
+    fields, judged = layout.fields, required in ("preferences", "anything")
     tools = _tools(row, fields.get("prompt", ""))
     if tools and shows_padding(tools):
         row = without_padding(row)
@@ -39,7 +39,7 @@ def to_example(layout: Layout, row: Row, need: RequiredContent, file: str, numbe
         else:
             replies, preferences = _replies(layout, row, judged)
     except BadRow:
-        if need != "prompts" or prompt is None:
+        if required != "prompts" or prompt is None:
             raise
     prompt, replies = _align(prompt, replies, layout)
     if isinstance(prompt, str) and not prompt.strip() and not layout.no_prompts:
