@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from align.data.files.sources import TRAINING, Table, tables
 from align.data.layouts.columns import ROLES, column_name
-from align.data.layouts.gathering import gathered
+from align.data.layouts.gathering import gather_by_prompt
 from align.data.layouts.layout import Layout, RequiredContent, Row
 from align.data.layouts.mapping import ColumnMapping, column_mapping
 from align.data.layouts.nested import advice_on_nested_fields
@@ -71,7 +71,7 @@ def read(
             examples.append(replace(example, spellings=spellings) if spellings else example)
             if required == "replies":
                 data.originals.append(row.original)
-        data.examples += gathered(examples, layout, required, skipped)
+        data.examples += gather_by_prompt(examples, layout, required, skipped)
     if not data.examples:
         skipped.check()
         missing = "rows that are not broken" if skipped.broken else "rows"

@@ -13,7 +13,7 @@ BATCH_ROWS = 1024
 
 
 def arrow_rows(batch: Any) -> Iterator[dict[str, Any] | BadRow]:
-    """Takes a record batch or a table. What is stored as JSON is decoded last, because its nulls are real."""
+    """Yield the rows of a record batch or a table. What is stored as JSON is decoded last, as its nulls are real."""
     row_type = pyarrow.struct(list(batch.schema))
     described = str(row_type).lower()
     has_tools = any(key in described for key in TOOL_KEYS)

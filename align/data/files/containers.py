@@ -26,6 +26,7 @@ HEAD_LINES = 200
 
 
 def suffix(path: Path) -> str:
+    """Return a file's extension in lower case, looking past any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -59,8 +60,9 @@ def _text_rows(path: Path, options: DatasetOptions) -> Rows:
     text = _open_text(path)
     head = list(islice(text, HEAD_LINES))
     lines = chain(head, text)
-    if binary := [number for number, line in enumerate(head, 1) if "\0" in line]:
-        raise UserError(f"{path}, line {binary[0]}: it holds a NUL byte, so this is not a text file.")
+    for number, line in enumerate(head, 1):
+        if "\0" in line:
+            raise UserError(f"{path}, line {number}: it holds a NUL byte, so this is not a text file.")
     if suffix(path) in JSON or looks_like_json(head):
         yield from json_rows(str(path), head, lines)
     elif suffix(path) in DELIMITED or options.columns or has_header(head, options):

@@ -4,7 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import islice, pairwise
 
 from align.data.files.tables import HEAD_ROWS, Grid, Rows, known_names, with_header
 from align.data.limits import MAX_CHARACTERS, TOO_LARGE
@@ -16,31 +16,41 @@ NO_SEPARATOR = "\x1f"
 
 
 def has_header(head: list[str], options: DatasetOptions) -> bool:
-    """Whether a text file is really a table, as Excel's "Text (tab delimited)" is."""
+    """Return whether a text file is really a table, as Excel's "Text (tab delimited)" is."""
     for separator in SEPARATORS:
         rows = [cells for cells in _peek(head, separator) if cells]
-        for place, cells in enumerate(rows):
-            if known_names(cells, options) >= 2 and any(len(row) == len(cells) for row in rows[place + 1 :][:1]):
+        for cells, below in pairwise(rows):
+            if known_names(cells, options) >= 2 and len(below) == len(cells):
                 return True
     return False
 
 
 def delimited_rows(file: str, head: list[str], lines: Iterable[str], options: DatasetOptions) -> Rows:
-    def header(separator: str) -> list[str]:
-        return max(_peek(head, separator), key=lambda cells: known_names(cells, options), default=[])
+    """Return the rows in `lines`, of which `head` are the first."""
+    separator = _likeliest_separator(head, options)
+    header = _header(head, separator, options)
+    if len(header) == 1 and known_names(header, options) == 1:
+        separator = NO_SEPARATOR
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed by hand, as `a, b, c`
+    return with_header(file, _cells(lines, separator, spaced, len(header)), options)
+
+
+def _likeliest_separator(head: list[str], options: DatasetOptions) -> str:
+    """Return the separator that gives the most known names in the header, and then the most rows of one width."""
 
     def fit(separator: str) -> tuple[int, int]:
         widths = Counter(len(cells) for cells in _peek(head, separator) if len(cells) > 1)
-        return known_names(header(separator), options), max(widths.values(), default=0)
+        return known_names(_header(head, separator, options), options), max(widths.values(), default=0)
 
-    # Under a lone `prompt` in the first line, whatever looks like a separator is part of the text.
-    top = _peek([line for line in head if line.strip()][:1], NO_SEPARATOR)
-    lone = top and known_names(top[0], options) and not has_header(head, options)
-    names = header(separator := NO_SEPARATOR if lone else max(SEPARATORS, key=fit))
-    if len(names) == 1 == known_names(names, options):
-        separator = NO_SEPARATOR
-    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # typed by hand, as `a, b, c`
-    return with_header(file, _cells(lines, separator, spaced, len(names)), options)
+    filled_lines = [line for line in head if line.strip()]
+    first_row = _peek(filled_lines[:1], NO_SEPARATOR)
+    if first_row and known_names(first_row[0], options) and not has_header(head, options):
+        return NO_SEPARATOR  # under a lone `prompt`, whatever looks like a separator is part of the text
+    return max(SEPARATORS, key=fit)
+
+
+def _header(head: list[str], separator: str, options: DatasetOptions) -> list[str]:
+    return max(_peek(head, separator), key=lambda cells: known_names(cells, options), default=[])
 
 
 @contextmanager
@@ -60,7 +70,7 @@ def _peek(head: list[str], separator: str) -> list[list[str]]:
 
 
 def _cells(lines: Iterable[str], separator: str, spaced: bool, width: int) -> Grid:
-    """Rows are numbered as a spreadsheet shows them."""
+    """Yield each row's cells, or the `BadRow` that it is, with its number as a spreadsheet shows it."""
     taken: list[str] = []
 
     def recorded() -> Iterator[str]:
@@ -68,7 +78,8 @@ def _cells(lines: Iterable[str], separator: str, spaced: bool, width: int) -> Gr
             taken.append(line)
             yield line
 
-    reader, number = csv.reader(recorded(), delimiter=separator, skipinitialspace=spaced, strict=True), 0
+    reader = csv.reader(recorded(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    number = 0
     with _large_cells():
         while True:
             taken.clear()

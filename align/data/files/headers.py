@@ -14,7 +14,7 @@ _HEADER_WORDS = frozenset(
 
 
 def is_header(first: Sequence[str], below: Sequence[Sequence[str]], used: Sequence[int]) -> bool | None:
-    """None where it cannot be told. `used` are the indices of the cells that --columns names."""
+    """Return whether `first` is a header, or None if that cannot be told. `used` indexes the cells in --columns."""
     cells = [cell.strip() for cell in first]
     if not used:
         return False
@@ -33,7 +33,8 @@ def is_header(first: Sequence[str], below: Sequence[Sequence[str]], used: Sequen
     usual = [name for name in names if _HEADER_WORDS.intersection(column_name(name).split("_"))]
     if len(names) == len(used):
         return True if over_numbers or len(usual) == len(used) else None
-    return None if 2 * len(usual) > len(used) or (over_numbers and names) else False
+    is_doubtful = 2 * len(usual) > len(used) or bool(over_numbers and names)
+    return None if is_doubtful else False
 
 
 def _are_numbers(column: Sequence[str]) -> bool:

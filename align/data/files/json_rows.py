@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,8 +18,9 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise BadRow(f"it has two fields named {next(a for a, b in zip(names, [*row, None], strict=False) if a != b)}")
+        counts = Counter(name for name, _ in pairs)
+        repeated = next(name for name, count in counts.items() if count > 1)
+        raise BadRow(f"it has two fields named {repeated}")
     return row
 
 
@@ -30,13 +32,12 @@ def looks_like_json(head: list[str]) -> bool:
 
 
 def json_rows(file: str, head: list[str], lines: Iterable[str]) -> Rows:
-    """A row's number is its line in JSON Lines, and otherwise its place among the objects."""
+    """Return the rows, numbered by their lines in JSON Lines, and otherwise by their places among the objects."""
     filled = [line.strip() for line in head if line.strip()]
-    if filled and filled[0].startswith("["):
-        return _document_rows(file, "".join(lines))
-    whole = sum(line.startswith("{") and line.rstrip(",").endswith("}") for line in filled)
-    indented = any(line[0] in " \t" and line.lstrip().startswith('"') for line in head) or "{" in filled
-    if indented or (whole == 1 == len(filled)):
+    is_array = bool(filled) and filled[0].startswith("[")
+    is_indented = "{" in filled or any(line[0] in " \t" and line.lstrip().startswith('"') for line in head)
+    is_one_object = len(filled) == 1 and filled[0].startswith("{") and filled[0].rstrip(",").endswith("}")
+    if is_array or is_indented or is_one_object:
         return _document_rows(file, "".join(lines))
     return _line_rows(lines)
 
@@ -57,8 +58,9 @@ def _line_rows(lines: Iterable[str]) -> Rows:
 
 
 def _document_rows(file: str, text: str) -> Rows:
-    """After an error in a document there is no telling where the next row starts, so it stops the reading."""
-    values, position = list[Any](), 0
+    """Yield the rows of a JSON document. An error stops the reading, since nothing says where the next row is."""
+    values: list[Any] = []
+    position = 0
     while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, position = _decoder.raw_decode(text, position)
@@ -71,8 +73,12 @@ def _document_rows(file: str, text: str) -> Rows:
             raise UserError(
                 f"{file}, from line {line}: {TOO_DEEP if isinstance(error, RecursionError) else error}."
             ) from None
-        is_talk = isinstance(value, list) and value and all(map(is_turn, value))
-        values += [{"messages": value}] if is_talk else value if isinstance(value, list) else [value]
+        if not isinstance(value, list):
+            values.append(value)
+        elif value and all(map(is_turn, value)):  # one conversation
+            values.append({"messages": value})
+        else:
+            values += value
     if len(values) == 1 and isinstance(values[0], dict):  # an export that wraps its rows
         wrapped = [rows for name, rows in values[0].items() if name.lower() in ("data", "rows", "examples", "items")]
         values = wrapped[0] if len(wrapped) == 1 and isinstance(wrapped[0], list) else values

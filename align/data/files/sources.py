@@ -25,7 +25,7 @@ class Table:
 
 
 def tables(source: Any, options: DatasetOptions, splits: Sequence[str]) -> Iterator[Table]:
-    """`splits` are the ones to take, in order of preference, from a source that has several and names none."""
+    """Yield a source's tables. From a source that has splits and names none, the first of `splits` is taken."""
     if isinstance(source, str):
         yield from _named(source, options, splits)
     elif isinstance(source, list) and source and all(isinstance(name, str) for name in source):
@@ -38,7 +38,8 @@ def tables(source: Any, options: DatasetOptions, splits: Sequence[str]) -> Itera
 def _named(name: str, options: DatasetOptions, splits: Sequence[str]) -> Iterator[Table]:
     base, _, split = name.rpartition(":")
     if Path(name).exists() or len(base) < 2 or not re.fullmatch(r"[\w.-]+", split):  # one letter is a drive
-        base, split = name, ""
+        base = name
+        split = ""
     path = Path(base)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         yield _in_memory(name, _through_datasets(name, "load_from_disk", base), split, splits)
@@ -66,7 +67,7 @@ def _through_datasets(name: str, loader: str, *arguments: str) -> Any:
 
 
 def _files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
-    """A folder's data files. Where their names mark splits, only one split's, so that test rows are not trained on."""
+    """Return a folder's data files. If their names mark splits, only one split's, so that no test row is trained."""
     found = {
         file: _words(str(file.relative_to(folder)))
         for file in sorted(folder.rglob("*"))
@@ -74,15 +75,17 @@ def _files(folder: Path, split: str, splits: Sequence[str]) -> list[Path]:
     }
     if not found:
         raise UserError(f"{folder} holds no data files ({', '.join(sorted(SUFFIXES))}).")
-    matches = (
-        [file for file, words in found.items() if _words(name) <= words] for name in ([split] if split else splits)
-    )
-    files = next(filter(None, matches), [])
+    files = []
+    for name in [split] if split else splits:
+        files = [file for file, words in found.items() if _words(name) <= words]
+        if files:
+            break
     if not files and not split:
         files = [file for file, words in found.items() if not words & {*TRAINING, *HELD_OUT}] or list(found)
     if not files:
         raise UserError(f"{folder} has no file with {split} in its name.")
-    if len(shards := {match[1] for file in files if (match := re.match(r"(.+)-\d{5}-of-\d{5}", file.name))}) > 1:
+    shards = {match[1] for file in files if (match := re.match(r"(.+)-\d{5}-of-\d{5}", file.name))}
+    if len(shards) > 1:
         raise UserError(f"{folder} has the splits {', '.join(sorted(shards))}. Name one, as {folder}:{min(shards)}.")
     if len(files) < len(found):
         say(f"{folder}: reading {len(files)} of its {len(found)} files, from {files[0].name}. Others are other splits.")
@@ -95,8 +98,11 @@ def _words(name: str) -> set[str]:
 
 def _in_memory(name: str, source: Any, split: str | None, splits: Sequence[str]) -> Table:
     if isinstance(source, Mapping) and source and all(hasattr(part, "features") for part in source.values()):
-        wanted = [split] if split else [*splits, *(source if len(source) == 1 else ())]
-        if not (found := [each for each in wanted if each in source]):
+        wanted = [split] if split else list(splits)
+        if not split and len(source) == 1:  # its only split will do, whatever it is called
+            wanted += source
+        found = [each for each in wanted if each in source]
+        if not found:
             raise UserError(f"{name} has no split {wanted[0]}. It has {', '.join(source)}: name one as NAME:SPLIT.")
         source = source[found[0]]
     elif split:

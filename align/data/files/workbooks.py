@@ -12,6 +12,7 @@ from align.options.shared import DatasetOptions
 
 
 def workbook_rows(path: Path, options: DatasetOptions) -> Rows:
+    """Return the rows of --sheet, or else of the one sheet whose header we know."""
     try:
         with CalamineWorkbook.from_path(path) as book:
             names = _pick_sheet(path, book.sheet_names, options.sheet)
@@ -33,7 +34,8 @@ def _pick_sheet(path: Path, names: list[str], wanted: str | None) -> list[str]:
     if wanted is None:
         return names
     by_name = {str(place): name for place, name in enumerate(names, 1)} | {name.strip().lower(): name for name in names}
-    if (name := by_name.get(wanted.strip().lower())) is None:
+    name = by_name.get(wanted.strip().lower())
+    if name is None:
         raise UserError(f"{path} has no sheet {wanted}. It has {', '.join(names)}.{suggest(wanted, names)}")
     return [name]
 

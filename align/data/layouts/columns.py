@@ -32,6 +32,7 @@ ROLES = {
 
 # Beside a single reply these mark it as good or bad, but only if their values say so.
 MAYBE_LABELS = (*ROLES["winner"], "thumbs_up", "feedback", "vote", "liked", "good", "is_good", "desirable")
+CONVERSATIONS = ("messages", "conversations", "conversation", "context")  # prompt columns that may hold turns
 NO_COLUMN = "none"  # in --columns, for a role that no column plays
 
 # Two replies side by side are a stem with a pair of endings, such as response_a and response_b.
@@ -44,7 +45,7 @@ KNOWN = frozenset(name for names in [*ROLES.values(), *SIDES] for name in names)
 
 @lru_cache(maxsize=4096)
 def column_name(name: Any) -> str:
-    """Letter case, spaces, hyphens and stray marks make no difference."""
+    """Return a name in plain form, in which letter case, spaces, hyphens and punctuation make no difference."""
     return re.sub(r"\W+", "_", str(name).lower()).strip("_") or str(name)
 
 
@@ -53,9 +54,10 @@ def column_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def split_path(path: str) -> list[str]:
-    """The steps of a.0.b, which may also be written a[0].b."""
+    """Return the steps of a.0.b, which may also be written a[0].b."""
     return [step.strip() for step in re.sub(r"\[(-?\d+)\]", r".\1", path).split(".")]
 
 
 def position(name: Any) -> int | None:
+    """Return the column number that a name in --columns spells, or None if it is not a number."""
     return int(name) if str(name).strip().isdecimal() else None

@@ -37,7 +37,7 @@ _SPEECH = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECAS
 
 
 def _is_clean(value: Any) -> bool:
-    """A turn that is already as we want it, as nearly all are."""
+    """Return whether a turn is already in the form that we want, as nearly all are."""
     return (
         type(value) is dict
         and len(value) == 2
@@ -60,14 +60,14 @@ def is_conversation(cell: str) -> bool:
 
 
 def _spells_turns(cell: str) -> bool:
-    """Messages written out in a cell, and not just any reply that is JSON."""
+    """Return whether a cell holds messages written out, and not just some reply that is JSON."""
     return bool(
         _OPENS_A_RECORD.match(cell) and cell.rstrip()[-1] in "]}" and _SPEAKER.search(cell) and _SPEECH.search(cell)
     )
 
 
-def decoded(cell: str) -> Any:
-    """A list or dictionary in a table's cell, as JSON or as pandas writes it. None if it is neither."""
+def parse_cell(cell: str) -> Any:
+    """Return the value in a table's cell, written as JSON or as pandas does it, or None if it is neither."""
     printed = re.sub(r"""(['"]\})\s+(\{')""", r"\1, \2", cell.strip())  # numpy prints no commas
     for parse, text in ((json.loads, cell), (ast.literal_eval, printed)):
         try:
@@ -81,15 +81,17 @@ def decoded(cell: str) -> Any:
 
 def as_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and value.lstrip().startswith("["):
-        value = decoded(value)
+        value = parse_cell(value)
     return list(value) if isinstance(value, list | tuple) else None
 
 
 def as_text(value: Any, column: str) -> Text:
+    """Return a field's value as a string or a list of messages. Raise `BadRow` if it is neither."""
     if isinstance(value, str):
         if not _spells_turns(value):
             return value
-        if (value := decoded(value)) is None:
+        value = parse_cell(value)
+        if value is None:
             raise BadRow(f"{column} looks like messages, but is not valid JSON")
     if type(value) is list and value and all(map(_is_clean, value)):
         return value
@@ -110,15 +112,19 @@ def _message(turn: dict[str, Any], column: str) -> Message:
     speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
     if speaker not in _ROLES:
         raise BadRow(f"{column} has a message with the unknown role {speaker:.30}")
-    role, content = _ROLES[speaker], turn.pop("content", turn.pop("value", None))
+    role = _ROLES[speaker]
+    content = turn.pop("content", turn.pop("value", None))
     old_call = turn.pop("function_call", None)
     calls = turn.pop("tool_calls", None) or old_call
     if speaker == "function_call" and not calls:  # ShareGPT keeps the call in the text
         if not content:
             raise BadRow(f"{column} has a function_call that is empty")
-        calls, content = content, None
-    if isinstance(calls, str) and calls.strip() and (calls := decoded(calls)) is None:
-        raise BadRow(f"{column} has a tool call that is not JSON")
+        calls = content
+        content = None
+    if isinstance(calls, str) and calls.strip():
+        calls = parse_cell(calls)
+        if calls is None:
+            raise BadRow(f"{column} has a tool call that is not JSON")
     if calls:
         turn["tool_calls"] = as_calls(calls, column)
     if role == "tool" and isinstance(content, dict):
@@ -138,7 +144,7 @@ def _message(turn: dict[str, Any], column: str) -> Message:
 
 
 def _text_and_reasoning(parts: list[Any], column: str) -> tuple[str, str]:
-    """Of a message whose content is a list of typed parts."""
+    """Return the text and the reasoning of a message whose content is a list of typed parts."""
     text: list[str] = []
     reasoning: list[str] = []
     for given in parts:
@@ -150,17 +156,21 @@ def _text_and_reasoning(parts: list[Any], column: str) -> tuple[str, str]:
             said = "".join(_text_and_reasoning(said, column))
         if not isinstance(said, str):
             raise BadRow(f"{column} has a message whose content is not text")
-        (reasoning if is_reasoning else text).append(said)
+        if is_reasoning:
+            reasoning.append(said)
+        else:
+            text.append(said)
     return "".join(text), "".join(reasoning)
 
 
 def _is_trained(weights: dict[str, Any], column: str) -> bool:
-    """A turn is trained whole or not at all. torchtune's `masked` means the opposite of the other keys."""
+    """Return whether a turn's weights say to train it. torchtune's `masked` is the opposite of the other keys."""
     if weights.pop("train_detail", None):
         raise BadRow(f"{column} has a message with train_detail, but a turn is trained whole or not at all")
     trained = True
     for key, value in weights.items():
-        if not (word := str(value).strip().lower()):
+        word = str(value).strip().lower()
+        if not word:
             continue
         if word not in _WEIGHTS:
             raise BadRow(f"{column} has a message whose {key} is {word:.20}, and not 0 or 1")
@@ -181,12 +191,12 @@ def with_default_system(example: Example, system: str | None) -> Example:
 
 
 def transcript_turns(text: str) -> list[Message]:
-    """HH-RLHF's `Human:` and `Assistant:` turns."""
+    """Split a transcript of HH-RLHF's into its `Human:` and `Assistant:` turns."""
     return _turns(_HH_TURN.split("\n\n" + text.lstrip())[1:])
 
 
 def prompt_turns(prompt: Text) -> Text:
-    """A prompt that spells out a conversation, as HH-RLHF's and HelpSteer's do, becomes one."""
+    """Return a prompt that spells out a conversation, as HH-RLHF's and HelpSteer's do, as messages."""
     if not isinstance(prompt, str):
         return prompt
     if is_transcript(prompt):
@@ -200,20 +210,20 @@ def _turns(parts: list[str]) -> list[Message]:
 
 
 def shared_prompt(sides: list[Text]) -> tuple[Text, list[Text]]:
-    """The prompt that these whole texts or conversations imply, and what is left of each."""
+    """Return the prompt that these whole texts or conversations imply, and what is left of each."""
     if texts := [side for side in sides if isinstance(side, str)]:
         if len(texts) < len(sides):
             raise BadRow("it has no prompt, and its replies are not whole conversations")
-        words = texts[0][: shared_length(texts)][::-1]
-        end = len(re.sub(r"\A[!-\u2e7f]*\s*", "", words))  # back to a whole word, in scripts that space their words
+        backwards = texts[0][: shared_length(texts)][::-1]
+        end = len(re.sub(r"\A[!-\u2e7f]*\s*", "", backwards))  # back to a whole word, in scripts that have spaces
         return texts[0][:end], [text[end:] for text in texts]
-    talks = [list(side) for side in sides if not isinstance(side, str)]
+    conversations = [list(side) for side in sides if not isinstance(side, str)]
     cut = None
-    for place, turns in enumerate(zip(*talks, strict=False)):
+    for place, turns in enumerate(zip(*conversations, strict=False)):
         if place and all(turn["role"] == "assistant" for turn in turns):
             cut = place
         if any(turn != turns[0] for turn in turns):
             break
     if cut is None:
         raise BadRow("its conversations share no prompt that an assistant's turn follows")
-    return talks[0][:cut], [talk[cut:] for talk in talks]
+    return conversations[0][:cut], [conversation[cut:] for conversation in conversations]

@@ -10,6 +10,7 @@ from align.records import Text
 
 
 def what_is_missing(fields: dict[str, str], voters: list[str], rows: list[Row], columns: list[str]) -> str:
+    """Return a message that says why no layout fits, and what to do about it."""
     listed = f"Its columns are {', '.join(name[:30] for name in columns[:30])}."
     for one, other in (("chosen", "rejected"), ("rejected", "chosen"), ("first", "second"), ("second", "first")):
         if one in fields and other not in fields:
@@ -43,7 +44,10 @@ def what_is_missing(fields: dict[str, str], voters: list[str], rows: list[Row], 
 
 
 def check_no_prompt_is_missed(file: str, rows: list[Row], sides: list[str], free: list[str], role: str) -> None:
-    """Bare replies beside a column of sentences that we cannot name: training without it would look just as well."""
+    """Stop if bare replies stand beside an unknown column of sentences, which may be their prompt.
+
+    Nothing else would show it, because training without the prompts would look just as healthy.
+    """
     pairs = [[row.get(side) for side in sides] for row in rows]
     bare = [pair for pair in pairs if all(isinstance(text, str) and not is_conversation(text) for text in pair)]
     unrelated = [pair for pair in bare if not shared_prompt(cast(list[Text], pair))[0]]

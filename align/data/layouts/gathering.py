@@ -9,26 +9,28 @@ from itertools import product
 from align.data.layouts.layout import Layout, RequiredContent
 from align.data.layouts.lists import MAX_REPLIES
 from align.data.layouts.marks import lowest_good_score
-from align.data.layouts.verdicts import by_score
+from align.data.layouts.verdicts import pairs_by_score
 from align.data.skipped import SkippedRows, Unusable
 from align.errors import UserError
 from align.records import Example, Preference, Text, as_messages
 
 
-def gathered(examples: list[Example], layout: Layout, required: RequiredContent, skipped: SkippedRows) -> list[Example]:
-    """A whole table's examples, as the command needs them."""
+def gather_by_prompt(
+    examples: list[Example], layout: Layout, required: RequiredContent, skipped: SkippedRows
+) -> list[Example]:
+    """Return a table's examples, with rows that each judge one reply joined if they are to be compared."""
     if layout.kind == "marked" and required == "preferences":
         return _good_against_bad(examples, layout.fields["label"], skipped)
     if layout.kind in ("scored", "scored list") and required == "anything":
         examples = _marked_by_score(examples)
     if layout.kind == "scored" and required in ("preferences", "anything"):
         joined = [_joined(rows) for rows in _by_prompt(examples)]
-        return [replace(example, preferences=by_score(example.scores)) for example in joined]
+        return [replace(example, preferences=pairs_by_score(example.scores)) for example in joined]
     return examples
 
 
 def _marked_by_score(examples: list[Example]) -> list[Example]:
-    """A reply's own mark stands. Without one, a rating in the lower half of its scale marks it as bad."""
+    """Mark each reply that has no mark by its rating: bad in the lower half of the scale, and else good."""
     middle = lowest_good_score([score for example in examples for score in example.scores])
     if middle is None:
         return examples
@@ -39,6 +41,7 @@ def _marked_by_score(examples: list[Example]) -> list[Example]:
 
 
 def _good_against_bad(examples: list[Example], column: str, skipped: SkippedRows) -> list[Example]:
+    """Pair each good reply with each bad reply to the same prompt."""
     compared = []
     for rows in _by_prompt(examples):
         example = _joined(rows)
@@ -68,7 +71,7 @@ def _by_prompt(examples: Sequence[Example]) -> Iterator[list[Example]]:
 
 
 def _joined(rows: Sequence[Example]) -> Example:
-    """One example with the replies of all these rows, in the place of the first."""
+    """Return one example with the replies of all these rows, and the file and row number of the first."""
     return replace(
         rows[0],
         replies=tuple(reply for row in rows for reply in row.replies),
@@ -78,7 +81,7 @@ def _joined(rows: Sequence[Example]) -> Example:
 
 
 def digest(text: Text, role: str) -> bytes:
-    """Equal for a bare string and the one turn that it stands for."""
+    """Return a hash of the text, which is equal for a bare string and the one turn that it stands for."""
     turns = [
         f"{turn['role']}\0{turn['content']}" if len(turn) == 2 else json.dumps(turn, sort_keys=True, default=str)
         for turn in as_messages(text, role)

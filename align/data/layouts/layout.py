@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Kind = Literal["pair", "verdict", "ranked", "scored list", "scored", "marked", "demonstration", "prompt"]
-RequiredContent = Literal["prompts", "replies", "preferences", "anything"]
+RequiredContent = Literal["prompts", "replies", "preferences", "anything"]  # that a command needs its data to hold
 Row = dict[str, Any]
 
-_ASKING = ("prompt", "input", "history")
-_READ = {
-    "pair": (*_ASKING, "chosen", "rejected"),
-    "verdict": (*_ASKING, "first", "second", "strength", "first_score", "second_score"),
-    "ranked": (*_ASKING, "ranked"),
-    "scored list": (*_ASKING, "replies", "scores", "ranks"),
-    "scored": (*_ASKING, "response", "score", "label"),
-    "marked": (*_ASKING, "response", "label"),
-    "demonstration": (*_ASKING, "response"),
-    "prompt": _ASKING,
+_PROMPT_ROLES = ("prompt", "input", "history")
+_ROLES_BY_KIND = {
+    "pair": (*_PROMPT_ROLES, "chosen", "rejected"),
+    "verdict": (*_PROMPT_ROLES, "first", "second", "strength", "first_score", "second_score"),
+    "ranked": (*_PROMPT_ROLES, "ranked"),
+    "scored list": (*_PROMPT_ROLES, "replies", "scores", "ranks"),
+    "scored": (*_PROMPT_ROLES, "response", "score", "label"),
+    "marked": (*_PROMPT_ROLES, "response", "label"),
+    "demonstration": (*_PROMPT_ROLES, "response"),
+    "prompt": _PROMPT_ROLES,
 }
 
 
@@ -37,6 +37,6 @@ class Layout:
         return self.kind not in ("marked", "demonstration", "prompt")
 
     def columns(self) -> dict[str, str]:
-        """The fields that the layout rests on."""
+        """Return the column of each role that this kind of layout reads."""
         voters = {"winner": "+".join(self.voters)} if self.voters and self.kind == "verdict" else {}
-        return {role: self.fields[role] for role in _READ[self.kind] if role in self.fields} | voters
+        return {role: self.fields[role] for role in _ROLES_BY_KIND[self.kind] if role in self.fields} | voters

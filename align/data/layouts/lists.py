@@ -1,7 +1,7 @@
 """Lists of replies in one row, and the scores or ranks that order them."""
 
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from align.data.layouts import verdicts
 from align.data.layouts.columns import ROLES, column_name
@@ -16,8 +16,16 @@ MAX_REPLIES = 256  # to one prompt; every two of them make a pair
 _UNRATED = ("n_a", "na", "none")
 
 
-def listed(row: Row, column: str) -> list[Any]:
-    if not (items := as_list(row.get(column))):
+class _Rated(NamedTuple):
+    reply: Any
+    value: float
+    is_rank: bool
+
+
+def list_in(row: Row, column: str) -> list[Any]:
+    """Return the list in a row's column. Raise `BadRow` if there is none, or if it is empty or too long."""
+    items = as_list(row.get(column))
+    if not items:
         raise BadRow(f"{column} is not a list with something in it")
     if len(items) > MAX_REPLIES:
         raise BadRow(f"{column} is over the limit of {MAX_REPLIES} replies")
@@ -25,27 +33,30 @@ def listed(row: Row, column: str) -> list[Any]:
 
 
 def scored_list(layout: Layout, row: Row) -> tuple[list[Text], list[float], tuple[Preference, ...]]:
-    """Replies, their scores and their pairs: from two lists side by side, or from one list of records.
+    """Return replies, their scores and their pairs: from two lists side by side, or from one list of records.
 
     A reply that nobody rated is in no pair. Ranks order the replies, and are not scores.
     """
-    fields, items = layout.fields, listed(row, layout.fields["replies"])
+    fields = layout.fields
+    items = list_in(row, fields["replies"])
     if role := next((role for role in ("scores", "ranks") if role in fields), None):
-        if len(given := listed(row, fields[role])) != len(items):
+        values = list_in(row, fields[role])
+        if len(values) != len(items):
             raise BadRow(f"{fields[role]} and {fields['replies']} differ in length")
         rated = [
-            (item, verdicts.number(each, fields[role]), role == "ranks")
-            for item, each in zip(items, given, strict=True)
+            _Rated(item, verdicts.as_number(value, fields[role]), is_rank=role == "ranks")
+            for item, value in zip(items, values, strict=True)
         ]
     else:
         rated = [found for item in items if (found := _rated_record(item, fields["replies"]))]
-    replies = [as_text(text, fields["replies"]) for text, _, _ in rated]
-    order = [-value if is_rank else value for _, value, is_rank in rated]
-    return replies, [] if any(is_rank for _, _, is_rank in rated) else order, verdicts.by_score(order)
+    replies = [as_text(each.reply, fields["replies"]) for each in rated]
+    merits = [-each.value if each.is_rank else each.value for each in rated]
+    scores = [] if any(each.is_rank for each in rated) else merits
+    return replies, scores, verdicts.pairs_by_score(merits)
 
 
-def _rated_record(item: Any, column: str) -> tuple[Any, float, bool] | None:
-    """A record's reply, its number, and whether that is a rank. Ratings by aspect give their mean."""
+def _rated_record(item: Any, column: str) -> _Rated | None:
+    """Return a record's reply with its score, its rank or its mean rating, or None if nobody rated it."""
     record = _named(item)
     text = next((name for name in (*ROLES["response"], "content", "text") if name in record), None)
     own = [(name, record[name]) for name in (*ROLES["score"], "rank") if name in record]
@@ -54,13 +65,13 @@ def _rated_record(item: Any, column: str) -> tuple[Any, float, bool] | None:
         raise BadRow(f"each of {column} needs a response, and a score, a rank or ratings by aspect")
     for name, value in own:
         if _is_rating(value):
-            return record[text], verdicts.number(value, name), name == "rank"
-    ratings = [verdicts.number(value, f"a rating in {column}") for value in aspects if _is_rating(value)]
-    return (record[text], round(fmean(ratings), 2), False) if ratings else None
+            return _Rated(record[text], verdicts.as_number(value, name), is_rank=name == "rank")
+    ratings = [verdicts.as_number(value, f"a rating in {column}") for value in aspects if _is_rating(value)]
+    return _Rated(record[text], round(fmean(ratings), 2), is_rank=False) if ratings else None
 
 
 def _aspect_ratings(record: Row) -> list[Any]:
-    """Under `annotations` or the like, each aspect has a rating, a record with one, or a list of such records."""
+    """Return the ratings under `annotations` or the like. An aspect has one, a record, or a list of records."""
     ratings = []
     for name in ("annotations", *ROLES["scores"]):
         for aspect in _named(record.get(name)).values():

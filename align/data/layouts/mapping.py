@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from align.data.layouts.columns import NO_COLUMN, ROLES, column_name, column_names, position, split_path
-from align.data.layouts.conversations import decoded
+from align.data.layouts.conversations import parse_cell
 from align.data.layouts.layout import Row
 from align.data.skipped import BadRow
 from align.errors import UserError, suggest
@@ -21,7 +21,7 @@ class ColumnMapping:
     added: dict[str, list[str]] = field(default_factory=dict)  # by a new column's name, the path to its value
 
     def extended(self, row: Row) -> Row:
-        """The row with the new columns, where it has values for them."""
+        """Return the row with the new columns, where it has values for them."""
         if not self.added:
             return row
         found = {name: value_at(row, path) for name, path in self.added.items()}
@@ -30,7 +30,7 @@ class ColumnMapping:
 
 
 def column_mapping(file: str, rows: list[Row], options: DatasetOptions) -> ColumnMapping:
-    """`rows` are the table's first ones. Only `winner` may have several columns, joined by +."""
+    """Resolve --columns against a table's first `rows`. Only `winner` may have several columns, joined by +."""
     mapping = ColumnMapping()
     for given, wanted in options.columns.items():
         name = column_name(given)
@@ -56,7 +56,7 @@ def column_mapping(file: str, rows: list[Row], options: DatasetOptions) -> Colum
 
 
 def _path(file: str, rows: list[Row], wanted: str) -> list[str]:
-    """The column that a name or a position means, and then any steps into its value."""
+    """Return the column that a name or a position means, followed by any steps into its value."""
     columns = column_names(rows)
     if column_name(wanted) in columns:  # a header may have dots of its own
         return [column_name(wanted)]
@@ -71,7 +71,7 @@ def _path(file: str, rows: list[Row], wanted: str) -> list[str]:
     for step in steps:
         path.append(step if _is_index(step) else column_name(step))
         if all(value_at(row, path) is None for row in rows):
-            inside = ", ".join(dict.fromkeys(key for row in rows for key in parts(value_at(row, path[:-1]))))
+            inside = ", ".join(dict.fromkeys(key for row in rows for key in children(value_at(row, path[:-1]))))
             raise UserError(
                 f"{file} has nothing at {wanted}.{suggest(step, inside.split(', '))} "
                 f"{'.'.join(path[:-1])} has {inside or 'no fields':.300}."
@@ -83,11 +83,11 @@ def _is_index(step: str) -> bool:
     return bool(re.fullmatch(r"-?\d+", step))
 
 
-def parts(value: Any) -> dict[str, Any]:
-    """An object's values by plain name, or a list's by index. A table's cell may hold either as JSON."""
+def children(value: Any) -> dict[str, Any]:
+    """Return an object's values by plain name, or a list's by index. A table's cell may hold either as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         try:
-            value = decoded(value)
+            value = parse_cell(value)
         except BadRow:
             return {}
     if isinstance(value, dict):
@@ -96,9 +96,9 @@ def parts(value: Any) -> dict[str, Any]:
 
 
 def value_at(row: Row, path: list[str]) -> Any:
-    """None where the path leads nowhere. A list's indices count from 0, or back from -1."""
+    """Return the value at a path, or None if there is none. A list's indices count from 0, or back from -1."""
     value = row.get(path[0])
     for step in path[1:]:
-        inside = parts(value)
+        inside = children(value)
         value = inside.get(str(len(inside) + int(step)) if step.startswith("-") else step)
     return value

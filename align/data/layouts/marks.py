@@ -32,7 +32,7 @@ def _as_number(value: Any) -> float | None:
 
 
 def as_word(value: Any) -> str:
-    """1, 1.0 and +1 are one word, and so are True and TRUE. What is too long to be a mark is the empty word."""
+    """Return a short value in plain form, so that 1, 1.0 and +1 are one word. A long value is the empty word."""
     if not isinstance(value, str | int | float) or len(str(value)) > 20:
         return ""
     number = _as_number(value)
@@ -40,11 +40,12 @@ def as_word(value: Any) -> str:
 
 
 def as_mark(value: Any) -> bool | None:
-    """True for a thumb up, False for a thumb down, and None for anything else."""
+    """Return True for a thumb up, False for a thumb down, and None for anything else."""
     return _MARKS.get(as_word(value))
 
 
 def mark(value: Any, column: str) -> bool:
+    """Return whether the value marks its reply as good. Raise `BadRow` if it is no mark."""
     if is_blank(value):
         raise BadRow(f"it has no {column}")
     if (good := as_mark(value)) is None:
@@ -56,7 +57,7 @@ def mark(value: Any, column: str) -> bool:
 
 
 def are_marks(values: Sequence[Any]) -> bool:
-    """Whether a column holds thumbs. A few other words are slips, but any other number makes it classes or grades."""
+    """Return whether a column holds thumbs. A few other words are slips, but another number makes it grades."""
     others = [value for value in values if as_mark(value) is None]
     return 2 * len(others) < len(values) and are_words(others)
 
@@ -66,7 +67,7 @@ def are_words(values: Sequence[Any]) -> bool:
 
 
 def lowest_good_score(scores: Sequence[float]) -> float | None:
-    """The middle of the scale that these ratings are on. A model's scores have no scale, so none of them is bad."""
+    """Return the middle of the ratings' scale, or None if they have no scale, as a model's scores do not."""
     if not scores or any(round(score, 2) != score for score in scores):
         return None
     lowest, highest = min(scores), max(scores)

@@ -9,7 +9,7 @@ from typing import Any
 from align.data.layouts.columns import column_names
 from align.data.layouts.conversations import is_turn
 from align.data.layouts.layout import Layout, RequiredContent, Row
-from align.data.layouts.mapping import column_mapping, parts, value_at
+from align.data.layouts.mapping import children, column_mapping, value_at
 from align.data.layouts.recognition import recognise
 from align.data.layouts.rows import to_example
 from align.data.layouts.verdicts import AmbiguousWinner, names_a_side
@@ -25,7 +25,7 @@ Paths = dict[str, list[str]]  # by a field's own name, the dotted paths to it
 def advice_on_nested_fields(
     file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent
 ) -> str | None:
-    """A message that ends in the command that reads the table, if there is one. It has been tried on these rows."""
+    """Return a message that ends in a command that reads these rows, or None if no such command is found."""
     with suppress(UserError):
         found = _columns_with_paths(file, rows, options, required)
         if found != options.columns and _reads(file, rows, options.model_copy(update={"columns": found}), required):
@@ -52,20 +52,24 @@ def _columns_with_paths(
             file, flat, options.model_copy(update={"columns": options.columns | {"winner": winner}}), required
         )
     used = layout.columns() | {"system": layout.fields["system"]}
-    inner = {
-        role: "+".join(path for name in names.split("+") for path in paths.get(name, [name]))
-        if role == "winner"
-        else paths[names][0]
-        for role, names in used.items()
-        if paths.keys() & set(names.split("+"))
-    }
+    inner = {}
+    for role, joined in used.items():
+        names = joined.split("+")
+        if not paths.keys() & set(names):
+            continue
+        if role == "winner":  # each annotator's verdict counts
+            inner[role] = "+".join(path for name in names for path in paths.get(name, [name]))
+        else:
+            inner[role] = paths[joined][0]
     return inner | options.columns
 
 
 def _inner_fields(rows: list[Row]) -> Paths:
-    """Of fields with one name, the first is taken, with its like in the other items of the same lists."""
+    """Return the paths to the inner fields. A name gets its first path, and the same in other items of its lists."""
     found = dict.fromkeys(path for row in rows for name, value in row.items() for path in _leaves(value, (name,)))
-    columns, fields, shapes = column_names(rows), Paths(), dict[str, list[str]]()
+    columns = column_names(rows)
+    fields: Paths = {}
+    shapes: dict[str, list[str]] = {}  # by a field's name, its first path without the indices
     for path in list(found)[:MAX_PATHS]:
         shape = [step for step in path if not step.isdecimal()]
         name = path[-1]
@@ -75,10 +79,10 @@ def _inner_fields(rows: list[Row]) -> Paths:
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Messages and lists of plain values are fields as they stand."""
-    inside = parts(value)
+    """Yield the paths to the fields inside a value. Messages and lists of plain values count as one field."""
+    inside = children(value)
     is_list = "0" in inside
-    is_whole = is_turn(inside) or (is_list and all(is_turn(item) or not parts(item) for item in inside.values()))
+    is_whole = is_turn(inside) or (is_list and all(is_turn(item) or not children(item) for item in inside.values()))
     if is_whole or not inside:
         yield path
     else:
@@ -96,8 +100,9 @@ def _layout(file: str, rows: list[Row], options: DatasetOptions, required: Requi
 
 
 def _reads(file: str, rows: list[Row], options: DatasetOptions, required: RequiredContent) -> bool:
-    """Whether any of the rows is sound when it is read in this way."""
-    layout, mapping = _layout(file, rows, options, required), column_mapping(file, rows, options)
+    """Return whether any of the rows is sound when it is read with these options."""
+    layout = _layout(file, rows, options, required)
+    mapping = column_mapping(file, rows, options)
     for row in rows:
         with suppress(BadRow, AmbiguousWinner):
             to_example(layout, mapping.extended(row), required, file, 1)

@@ -6,15 +6,15 @@ from align.data.layouts import verdicts
 from align.data.layouts.conversations import (
     as_list,
     as_text,
-    decoded,
     is_transcript,
+    parse_cell,
     prompt_turns,
     shared_prompt,
     transcript_turns,
     with_system,
 )
 from align.data.layouts.layout import Layout, RequiredContent, Row
-from align.data.layouts.lists import listed, scored_list
+from align.data.layouts.lists import list_in, scored_list
 from align.data.layouts.marks import as_mark, mark
 from align.data.layouts.tools import are_tools, as_tools, shows_padding, with_declared_integers, without_padding
 from align.data.skipped import BadRow
@@ -24,7 +24,9 @@ _USED = ("prompt", "history", "system", "chosen", "rejected", "first", "second",
 
 
 def to_example(layout: Layout, row: Row, required: RequiredContent, file: str, number: int) -> Example:
-    fields, judged = layout.fields, required in ("preferences", "anything")
+    """Return the example that a row holds. Raise `BadRow` if the row is broken."""
+    fields = layout.fields
+    judged = required in ("preferences", "anything")  # whether verdicts, scores and marks are to be read
     tools = _tools(row, fields.get("prompt", ""))
     if tools and shows_padding(tools):
         row = without_padding(row)
@@ -41,10 +43,11 @@ def to_example(layout: Layout, row: Row, required: RequiredContent, file: str, n
     except BadRow:
         if required != "prompts" or prompt is None:
             raise
-    prompt, replies = _align(prompt, replies, layout)
+    prompt, replies = _split_prompt_from_replies(prompt, replies, layout)
     if isinstance(prompt, str) and not prompt.strip() and not layout.no_prompts:
         raise BadRow(f"{fields['prompt']} is empty")
-    if isinstance(system := row.get(fields["system"]), str):
+    system = row.get(fields["system"])
+    if isinstance(system, str):
         prompt = with_system(prompt, system)
     used = {fields[role] for role in _USED if role in fields}
     columns = {name: value for name, value in row.items() if name not in used}
@@ -53,7 +56,7 @@ def to_example(layout: Layout, row: Row, required: RequiredContent, file: str, n
         prompt = with_declared_integers(prompt, tools)
         replies = [with_declared_integers(reply, tools) for reply in replies]
     if judged and replies and layout.kind == "scored":  # compared once all of its prompt's rows are read
-        scores = [verdicts.number(row.get(fields["score"]), fields["score"])]
+        scores = [verdicts.as_number(row.get(fields["score"]), fields["score"])]
     marks = _marks(layout, row) if judged and len(replies) == 1 else ()
     return Example(prompt, tuple(replies), preferences, columns, file, number, layout.exact, tuple(scores), marks)
 
@@ -64,7 +67,8 @@ def _prompt(layout: Layout, row: Row) -> Text:
     if turns := _arena_turns(layout, value):
         value = turns[0]
     prompt = prompt_turns(as_text(value, fields["prompt"]))
-    if isinstance(prompt, str) and (extra := row.get(fields.get("input", ""))) not in (None, ""):  # Alpaca
+    extra = row.get(fields.get("input", ""))  # as Alpaca has
+    if isinstance(prompt, str) and extra not in (None, ""):
         more = as_text(extra, fields["input"])
         if not isinstance(more, str):
             raise BadRow(f"{fields['input']} is not text")
@@ -75,7 +79,7 @@ def _prompt(layout: Layout, row: Row) -> Text:
 
 
 def _history(value: Any, column: str) -> list[Message]:
-    """Earlier turns: messages, or Alpaca's [question, answer] pairs."""
+    """Return a prompt's earlier turns, from messages or from Alpaca's [question, answer] pairs."""
     if (items := as_list(value)) is None:
         raise BadRow(f"{column} is not a list of earlier turns")
     if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
@@ -90,7 +94,7 @@ def _history(value: Any, column: str) -> list[Message]:
 
 
 def _arena_turns(layout: Layout, value: Any) -> list[str] | None:
-    """Chatbot Arena's table keeps each speaker's turns as a JSON list in one cell."""
+    """Return one speaker's turns if this is Chatbot Arena's table, which keeps them as a JSON list in one cell."""
     turns = as_list(value) if layout.fields.get("first_score") == "winner_model_a" else None
     if turns and not all(isinstance(turn, str) for turn in turns):
         raise BadRow("one of its turns is missing")
@@ -111,19 +115,22 @@ def _replies(layout: Layout, row: Row, judged: bool) -> tuple[list[Text], tuple[
 
     match layout.kind:
         case "pair":
-            return [reply("chosen"), reply("rejected")], (verdicts.stated(layout, row),) if judged else ()
+            replies = [reply("chosen"), reply("rejected")]
+            return replies, ((verdicts.stated_preference(layout, row),) if judged else ())
         case "verdict":
-            return [reply("first"), reply("second")], (verdicts.verdict(layout, row),) if judged else ()
+            replies = [reply("first"), reply("second")]
+            return replies, ((verdicts.verdict(layout, row),) if judged else ())
         case "ranked":
-            items = listed(row, fields["ranked"])
-            return [as_text(item, fields["ranked"]) for item in items], verdicts.by_score(
-                [-i for i in range(len(items))]
-            )
-    return [reply("response")] if "response" in fields and layout.kind != "prompt" else [], ()
+            items = list_in(row, fields["ranked"])
+            scores = [-rank for rank in range(len(items))]
+            return [as_text(item, fields["ranked"]) for item in items], verdicts.pairs_by_score(scores)
+    if "response" in fields and layout.kind != "prompt":
+        return [reply("response")], ()
+    return [], ()
 
 
 def _marks(layout: Layout, row: Row) -> tuple[bool, ...]:
-    """Whether the row's one reply is good, if the row says."""
+    """Return whether the row's one reply is good, or nothing if the row does not say."""
     if layout.kind in ("marked", "scored") and "label" in layout.fields:
         return (mark(row.get(layout.fields["label"]), layout.fields["label"]),)
     for name, value in row.items():
@@ -132,33 +139,36 @@ def _marks(layout: Layout, row: Row) -> tuple[bool, ...]:
     return ()
 
 
-def _align(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Text, list[Text]]:
-    """Settle where the prompt ends and the replies begin, whether the prompt is given, implied or repeated."""
+def _split_prompt_from_replies(prompt: Text | None, replies: list[Text], layout: Layout) -> tuple[Text, list[Text]]:
+    """Return the prompt and the replies apart, whether the row gives the prompt, implies it or repeats it."""
     asked = "" if prompt is None else last_said(prompt, "user").strip()
     if replies and all(is_transcript(reply) and asked in reply for reply in replies):
         replies = [transcript_turns(str(reply)) for reply in replies]
     if prompt is None and layout.kind == "verdict" and all(isinstance(reply, str) for reply in replies):
         return "", replies  # two texts judged on their own, which share an opening only by chance
-    talks = [list(reply) for reply in replies if not isinstance(reply, str) and reply[0]["role"] in ("system", "user")]
-    if prompt is None and layout.kind == "pair" and len(talks) == 1 and talks[0] == replies[0]:
-        if talks[0][-1]["role"] != "assistant":
+    conversations = [
+        list(reply) for reply in replies if not isinstance(reply, str) and reply[0]["role"] in ("system", "user")
+    ]
+    if prompt is None and layout.kind == "pair" and len(conversations) == 1 and conversations[0] == replies[0]:
+        if conversations[0][-1]["role"] != "assistant":
             raise BadRow(f"{layout.fields['chosen']} does not end with the assistant's reply")
-        return talks[0][:-1], [talks[0][-1:], replies[1]]  # the rejected reply stands in for the last message
-    if prompt is None or (replies and len(talks) == len(replies)):
+        *earlier, last = conversations[0]
+        return earlier, [[last], replies[1]]  # the rejected reply stands in for the last message
+    if prompt is None or (replies and len(conversations) == len(replies)):
         implied, replies = shared_prompt(replies)
         if prompt is not None and not isinstance(prompt, str) and prompt[0]["role"] == "system":
             implied = with_system(implied, prompt[0]["content"])
         return implied, replies
-    if talks:
+    if conversations:
         raise BadRow("one reply is a whole conversation and another is not")
     if isinstance(prompt, str):
-        return prompt, [
-            str(reply)[len(prompt) :] if layout.repeats_prompt and str(reply).startswith(prompt) else reply
-            for reply in replies
-        ]
+        if layout.repeats_prompt:
+            replies = [reply.removeprefix(prompt) if isinstance(reply, str) else reply for reply in replies]
+        return prompt, replies
     said = [last_said(reply, "assistant") for reply in replies]
     if prompt[-1]["role"] == "assistant" and (not replies or prompt[-1]["content"] in said):  # it ends in its answer
-        prompt, replies = prompt[:-1], replies or [prompt[-1:]]
+        replies = replies or [prompt[-1:]]
+        prompt = prompt[:-1]
     if not prompt:
         raise BadRow("its conversation has no turn before the assistant's")
     # A transcript's reply keeps the space that follows "Assistant:", which a chat template has no use for.
@@ -169,7 +179,7 @@ def _tools(row: Row, prompt_column: str) -> list[dict[str, Any]]:
     inside = row.get(prompt_column)
     tools = row.get("tools") or (inside.get("tools") if isinstance(inside, dict) else None)  # OpenAI's are in `input`
     if isinstance(tools, str):
-        tools = decoded(tools) if tools.strip() else []
+        tools = parse_cell(tools) if tools.strip() else []
         if tools is None:
             raise BadRow("tools is not JSON")
     if not tools and "functions" in row:  # OpenAI's older name, which other data uses for other things

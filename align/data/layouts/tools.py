@@ -12,7 +12,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
 def as_calls(value: Any, column: str) -> list[dict[str, Any]]:
-    """From one call or a list of them, each with its name and arguments under `function` or at its top."""
+    """Return calls in the standard shape, from one or a list, with name and arguments under `function` or bare."""
     calls = []
     for given in value if isinstance(value, list | tuple) else [value]:
         function = _function(given)
@@ -43,7 +43,7 @@ def are_tools(value: Any) -> bool:
 
 
 def as_tools(value: Any) -> list[dict[str, Any]]:
-    """From a list of JSON schemas, each under `function` or bare."""
+    """Return tools in the standard shape, from a list of JSON schemas, each under `function` or bare."""
     if not are_tools(value):
         raise BadRow("tools is not a list of JSON schemas that each have a name")
     tools = []
@@ -58,7 +58,7 @@ def as_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _function(value: Any) -> dict[str, Any] | None:
-    """The part of a tool or a call that names the function, if any does."""
+    """Return the part of a tool or a call that names the function, or None if no part does."""
     if not isinstance(value, dict):
         return None
     function = value.get("function") or value
@@ -67,7 +67,7 @@ def _function(value: Any) -> dict[str, Any] | None:
 
 
 def without_padding(value: Any, in_tools: bool = False) -> Any:
-    """Arrow gives each object every key that any row has there, as a null. This takes those out of tools and calls."""
+    """Remove the nulls from tools and calls. Arrow gives each object every key that any row has there, as a null."""
     if isinstance(value, list):
         return [without_padding(item, in_tools) for item in value]
     if not isinstance(value, dict):
@@ -80,7 +80,7 @@ def without_padding(value: Any, in_tools: bool = False) -> Any:
 
 
 def shows_padding(tools: list[dict[str, Any]]) -> bool:
-    """No schema has a parameter that is null, so such a row was in an Arrow table before it was saved as JSON."""
+    """Return whether a schema has a null parameter, which shows that its row was once in an Arrow table."""
     return any(None in _properties(tool["function"].get("parameters")).values() for tool in tools)
 
 
@@ -90,7 +90,7 @@ def _properties(schema: Any) -> dict[str, Any]:
 
 
 def with_declared_integers(text: Text, tools: list[dict[str, Any]]) -> Text:
-    """Arrow stores 3 as 3.0 if another row has 2.5 under the same key. The tool's schema says which was meant."""
+    """Turn 3.0 back into 3 where a tool's schema says `integer`. Arrow makes it 3.0 if another row has 2.5."""
     if isinstance(text, str):
         return text
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
@@ -117,7 +117,7 @@ def _as_declared(value: Any, schema: Any) -> Any:
 
 
 def _with_whole_bounds(schema: Any) -> Any:
-    """The same mending inside a schema, for an integer's `minimum`, `default` and the like."""
+    """Turn 3.0 back into 3 inside a schema, for an integer's `minimum`, `default` and the like."""
     if not isinstance(schema, dict):
         return schema
     return {key: _as_declared(_with_whole_bounds(item), schema) for key, item in schema.items()}
