@@ -7,7 +7,6 @@ from align.system.terminal import say
 
 # Given every encoding to choose from, chardet takes short Western files for Central European ones.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_UNREADABLE = "it is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
 
 
 def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
@@ -17,12 +16,14 @@ def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
     found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     encoding = found["encoding"]
     if encoding is None:
-        raise UserError(f"{file}: {_UNREADABLE}")
+        raise UserError(
+            f"{file} does not look like text. If it is, take out its control characters and save it as UTF-8."
+        )
     try:
         data.decode(encoding)  # now, so that an error can name its line
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
-        raise UserError(f"{file}, line {line}: {_UNREADABLE}") from None
+        raise UserError(f"{file}, line {line}: it is not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
     if encoding == "Windows-1252":
         say(f"{file} is not UTF-8, and is read as Windows-1252. If its letters come out wrong, save it as UTF-8.")
     return io.TextIOWrapper(io.BytesIO(data), encoding)

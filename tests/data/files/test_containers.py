@@ -189,6 +189,7 @@ def test_prompts_alone():
         "[x] done",
         "Explain: prompt, question, answer",
         "\x1b[31m\x01\x02",
+        "Long enough for those to be under a hundredth of the file." * 5,
     ]
     assert [e.prompt for e in read(write("p.txt", "\n\n".join(prompts) + "  \n"))] == prompts
     assert [e.prompt for e in read(write("p.csv", "\n".join(["Prompt", *prompts])))] == prompts
@@ -257,8 +258,9 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.xlsx", b"not a workbook", "not a workbook"),
         ("a.parquet", b"not parquet", "not a Parquet file"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "a.png"),
+        ("a.txt", b"a\x01\x02b\n", "a.txt does not look like text"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
     Path(name).write_bytes(content)
