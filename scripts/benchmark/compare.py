@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import versions
 from children import HERE, execute, peer, print_row
-from workloads import AGENTS, PREPARING, ROOT, SETS, TRAINING, USING, WIDE, recipe
+from workloads import AGENTS, PREPARING, ROOT, SETS, TRAINING, USING, WIDE, job, recipe
 
 # The peers' fastest on two cores. Elsewhere that is a batch of 1, which has no padding, and one thread.
 PEER_BATCH = {"ppo-short": 16, "ppo-chat": 4, "grpo-chat": 2, "long-replies": 2, "sample": 32, "score": 8, "eval": 8}
@@ -74,9 +75,7 @@ def training(name: str, work: Figures, facts: Figures, folder: Path, arguments: 
 
 
 def preparing(name: str, work: Figures, _: Figures, folder: Path, arguments: argparse.Namespace) -> list[str]:
-    mine = ours(
-        {"command": "data", "data": folder / "rows.jsonl"} | {k: work[k] for k in ("model", "max_length")}, folder
-    )
+    mine = ours(job(name, work, folder), folder)
     return beside(mine | {"seconds": mine["whole"]}, trl(name, folder, arguments, "prepare"))
 
 
@@ -87,10 +86,8 @@ def wide(name: str, work: Figures, _: Figures, folder: Path, arguments: argparse
 
 def using(workload: str, work: Figures, _: Figures, folder: Path, arguments: argparse.Namespace) -> list[str]:
     name = USING[workload][0]
-    job = {"command": name, "data": folder / "rows.jsonl", "precision": work["precision"]}
-    job |= {"model": work["model"], "max_new_tokens": work["max_new_tokens"]} if name == "sample" else {}
-    job |= {"score": {"reward": folder / "reward"}, "eval": {"model": folder / "reward"}}.get(name, {})
-    mine, api = (ours(job | {"to": folder / f"{route}.jsonl"}, folder, route) for route in ("cli", "api"))
+    options = job(workload, work, folder)
+    mine, api = (ours(options | {"to": folder / f"{route}.jsonl"}, folder, route) for route in ("cli", "api"))
     batch = arguments.peer_batch or PEER_BATCH[name]
     theirs = None if arguments.alone else peer(arguments.peers, "stock_peer.py", name, folder, batch)
     return [*beside(mine, theirs, "whole"), f"{api['whole']:.2f}"]
@@ -101,7 +98,7 @@ def agents(name: str, arguments: argparse.Namespace) -> list[str]:
     mine, theirs = [], []
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as out:
-            work = recipe(name) | {"out": Path(out, "run"), "seed": seed, "eval_every": 10**9, "eval_episodes": 50}
+            work = job(name, recipe(name), Path(out)) | {"out": Path(out, "run"), "seed": seed}
             found, summary = ours(work, Path(out)), json.loads(Path(out, "run", "summary.json").read_bytes())
         mine.append(found | {"seconds": summary["train_seconds"], "return": summary["eval"]["return"]})
         if not arguments.alone:
@@ -118,6 +115,25 @@ def agents(name: str, arguments: argparse.Namespace) -> list[str]:
     ]
 
 
+def set_up(name: str, folder: Path, arguments: argparse.Namespace) -> tuple[Figures, Figures]:
+    """Write a workload's inputs. Returns its recipe, and facts about the machine."""
+    facts = execute(
+        sys.executable, HERE / "set_up.py", name, arguments.random or arguments.data, folder, *arguments.set
+    )
+    return json.loads((folder / "work.json").read_bytes()), facts
+
+
+def against_checkout(arguments: argparse.Namespace) -> None:
+    print_row("Workload", "This, s", "Other, s", "Ratio", "Over the steps", heading=True)
+    for name in arguments.workloads:
+        with tempfile.TemporaryDirectory() as place:
+            folder, work = Path(place), recipe(name)
+            if name not in AGENTS:
+                work, facts = set_up(name, folder, arguments)
+                work |= {"precision": facts["precision"]}
+            print_row(f"`{name}`", *versions.compare(job(name, work, folder), arguments.against, folder))
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     known = [*SETS, *(name for names in SETS.values() for name in names), *OTHERS]
@@ -131,6 +147,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peer-batch", type=int, help="rows in the peer's pass: try others, and quote its fastest")
     parser.add_argument("--threads", type=int, help="Stable-Baselines3's")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="for agents")
+    parser.add_argument("--against", type=Path, help="time another checkout of align, in place of the peers")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--sketch", type=Path, help="also time the engine's prototype, from this folder")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "bench", help="where methods and race keep theirs")
@@ -138,6 +155,8 @@ def parse() -> argparse.Namespace:
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"there is no workload {unknown.pop()}")
     arguments.workloads = [name for given in arguments.workloads for name in SETS.get(given, [given])]
+    if arguments.against and set(arguments.workloads) & set(OTHERS):
+        parser.error(f"--against does not take {', '.join(OTHERS)}")
     needs_data = set(arguments.workloads) - {*AGENTS, *OTHERS}
     if needs_data and not arguments.random and not (arguments.data / "hh-rlhf").is_dir():
         parser.error(f"{arguments.data} has no hh-rlhf folder: see docs/performance.md")
@@ -146,6 +165,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     arguments, shared = parse(), ["align, s", "Peer, s", "Ratio", "align, GiB", "Peer, GiB"]
+    if arguments.against:
+        against_checkout(arguments)
+        return
     if arguments.random:
         os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, the peer would fetch some
     tables = [
@@ -163,9 +185,7 @@ def main() -> None:
                 print_row(f"`{name}`", *agents(name, arguments))
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                given = (name, arguments.random or arguments.data, folder, *arguments.set)
-                facts = execute(sys.executable, HERE / "set_up.py", *given)
-                work = json.loads(Path(folder, "work.json").read_bytes())
+                work, facts = set_up(name, Path(folder), arguments)
                 asked = work | {"precision": facts["precision"]}  # the peers have no auto
                 print_row(f"`{name}`", *measure(name, asked, facts, Path(folder), arguments))
                 print(f"{name}: {work['precision']}, at most {facts['rate'] / 1e9:.0f} GFLOP/s", file=sys.stderr)

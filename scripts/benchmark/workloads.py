@@ -44,3 +44,21 @@ def recipe(workload: str) -> dict[str, Any]:
     if workload in (*PREPARING, *USING):
         name = "ppo-chat" if workload.startswith("sample") else "reward-chat"
     return yaml.safe_load((ROOT / "recipes" / "bench" / f"{name}.yaml").read_bytes()) | changes
+
+
+def job(workload: str, work: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The options of align's command, without its output. `work` is the recipe as set_up.py left it in `folder`."""
+    rows = {"data": folder / "rows.jsonl"}
+    if workload in AGENTS:
+        return work | {"eval_every": 10**9, "eval_episodes": 50}
+    if workload in PREPARING:
+        return {"command": "data", "model": work["model"], "max_length": work["max_length"]} | rows
+    if workload not in USING:
+        return work | rows
+    command = USING[workload][0]
+    models = {
+        "sample": {"model": work["model"], "max_new_tokens": work.get("max_new_tokens")},
+        "score": {"reward": folder / "reward"},
+        "eval": {"model": folder / "reward"},
+    }
+    return {"command": command, "precision": work["precision"]} | rows | models[command]

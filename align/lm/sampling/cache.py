@@ -38,6 +38,7 @@ class KVCache:
         self._memory: dict[int, list[Tensor]] = {}  # by layer: room for its keys, and for its values
         self._in_use: dict[int, list[Tensor]] = {}  # the start of that memory, as [rows, heads, columns, size]
         self._masks: dict[int | None, Tensor] = {}  # by window, for the current step
+        self._step: Callable[[], Tensor] | None = None
         self._reshape()
 
     def prefill(self) -> Tensor:
@@ -98,7 +99,7 @@ class KVCache:
 
     def end_decoding(self) -> None:
         """Drop the step, which refers back to the cache and would keep its memory until a garbage collection."""
-        self._step: Callable[[], Tensor] | None = None
+        self._step = None
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._in_use[layer.index]
