@@ -11,11 +11,11 @@ from align.errors import UserError
 
 if TYPE_CHECKING:
     from align.commands.chains import quickstart, run_recipe
-    from align.commands.chatting import chat
-    from align.commands.checking import check
-    from align.commands.evaluating import evaluate
+    from align.commands.chat import chat
+    from align.commands.check import check
+    from align.commands.evaluation import evaluate
     from align.commands.inspection import inspect_data
-    from align.commands.reporting import make_report
+    from align.commands.report import make_report
     from align.commands.rows import make_pairs, sample, score
     from align.commands.training import (
         train_agent,
@@ -52,9 +52,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for command, (_, function) in commands.FUNCTIONS.items():
+    for command, function in commands.function_names().items():
         if function == name:
             return commands.function(command)
-    if name in ("agents", "checks", "envs", "options", "rl", "trainers"):
+    if name in ("agents", "algorithms", "checks", "envs", "options", "rl", "trainers"):
         return import_module(f"align.{name}")
     raise AttributeError(f"module 'align' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from align import lm, trainers
+from align import algorithms, lm
 from align.options import COMMANDS
 from align.records import Group
 from align.stored.pretrained import Pretrained
@@ -162,7 +162,7 @@ def trainer(command, model, **changes):
     given = online(model, group_size=2)
     if "reward" not in kind.model_fields:
         given = {name: value for name, value in given.items() if name in kind.model_fields} | {"data": pairs(30)}
-    return trainers.BY_COMMAND[command](kind(**given | changes))
+    return algorithms.find(command).trainer_class(kind(**given | changes))
 
 
 def moments(optimiser):

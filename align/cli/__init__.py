@@ -20,12 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot take every character
     try:
         kind, given = parse(sys.argv[1:] if arguments is None else arguments)
-        options = None if kind is RunOptions else resolve(kind, given)  # a slip is refused before torch loads
-        if ours := arguments is None:  # the process
+        options = None if kind is RunOptions else resolve(kind, given)  # a mistake is refused before torch loads
+        owns_the_process = arguments is None
+        if owns_the_process:
             keep_freed_memory()
             collect_garbage_less_often()
         command = commands.function(kind.command)
-        if ours:
+        if owns_the_process:
             never_collect_imports()
         result = command(**given)
         show(options, result)

@@ -18,7 +18,7 @@ from align.options.resuming import stored_options, with_stored
 from align.options.shared import LearnerOptions, Options
 
 POSITIONAL = {"data": "data", "agent": "algorithm", "report": "runs"}  # by command, the option that needs no flag
-SEVERAL = ("data", "eval_data", "runs", "reward", "stop")
+TAKE_SEVERAL_VALUES = ("data", "eval_data", "runs", "reward", "stop")
 RUN_HELP = (
     "Any option of its stages, such as --data, --steps or --dry-run, goes to every stage that takes it. --ppo.steps 20 "
     "sets it for the stage named ppo. --out is the run folder, and --restart discards what is in it."
@@ -31,23 +31,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]:
-    """The command, and the options that override a recipe: those typed, and those that a resumed run supplies."""
+    """Return the command's options class, and the values that were typed or that a resumed run supplies."""
     command = arguments[0] if arguments else "--help"
     if command.startswith("-"):
         _top_parser().parse_args([command])
     if command not in COMMANDS:
         raise UserError(f"There is no command {command}.{suggest(command, COMMANDS)} See align --help.")
-    kind = exact = COMMANDS[command]
+    kind = COMMANDS[command]
     if kind is RunOptions:
         return _parse_run(arguments[1:])
-    if kind is AgentOptions:
-        exact = _agent_kind(arguments[1:])
+    exact = _agent_kind(arguments[1:]) if kind is AgentOptions else kind
     given, unknown = _command_parser(exact).parse_known_args(arguments[1:])
     if unknown:
         word = unknown[0].partition("=")[0]
         raise UserError(f"align {exact.title()} has no option {word}.{suggest(word, map(flag, exact.model_fields))}")
     typed = {name: value for name, value in vars(given).items() if value not in (None, [])}
-    return kind, with_stored(kind, typed) if issubclass(kind, LearnerOptions) else typed
+    if issubclass(kind, LearnerOptions):
+        typed = with_stored(kind, typed)
+    return kind, typed
 
 
 def _agent_kind(arguments: Sequence[str]) -> type[AgentOptions]:
@@ -75,30 +76,38 @@ def _parse_run(arguments: Sequence[str]) -> tuple[type[Options], dict[str, Any]]
     if {"-h", "--help"} & set(arguments) or not arguments or arguments[0].startswith("-"):
         parser.parse_args([word for word in arguments if word in ("-h", "--help")])
     path = find_recipe(arguments[0])
-    if "stages" not in (recipe := read_recipe(path)):
+    recipe = read_recipe(path)
+    if "stages" not in recipe:
         return parse([command_of(path, recipe), "--recipe", str(path), *arguments[1:]])
+    return RunOptions, {"recipe": path} | _stage_overrides(parser, arguments[1:])
+
+
+def _stage_overrides(parser: _Parser, words: Sequence[str]) -> dict[str, Any]:
+    """Read `--name value ...`, `--name=value`, `--switch` and `--no-switch`. A name may begin with `stage.`."""
     typed: dict[str, list[str]] = {}
-    for word in arguments[1:]:
+    for word in words:
         if word.startswith("--"):
-            name, sign, value = word.partition("=")
+            name, equals_sign, value = word.partition("=")
             values = typed.setdefault(keyword(name), [])
-            values += [value] * bool(sign)
+            if equals_sign:
+                values.append(value)
         elif not typed:
             parser.error(f"{word} follows no option")
         else:
             values.append(word)
-    given: dict[str, Any] = {"recipe": path}
     switches = {
         name for kind in COMMANDS.values() for name, field in kind.model_fields.items() if field.annotation is bool
     }
+    given: dict[str, Any] = {}
     for name, values in typed.items():
+        without_no = re.sub(r"\bno_", "", name)
         if values:
             given[name] = values[0] if len(values) == 1 else values
-        elif (switch := re.sub(r"\bno_", "", name)).rpartition(".")[2] in switches:
-            given[switch] = switch == name
+        elif without_no.rpartition(".")[2] in switches:
+            given[without_no] = without_no == name
         else:
             parser.error(f"{flag(name)} needs a value")
-    return RunOptions, given
+    return given
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -114,7 +123,7 @@ def _command_parser(kind: type[Options]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"align {kind.command}", usage="%(prog)s [options]", description=kind.__doc__, allow_abbrev=False
     )
-    needed = parser.add_argument_group("required, here or in the recipe")
+    required = parser.add_argument_group("required, here or in the recipe")
     optional = parser.add_argument_group("optional")
     optional.add_argument(
         "--recipe", metavar="FILE", help="A YAML file of these options. The command line overrides it."
@@ -123,30 +132,31 @@ def _command_parser(kind: type[Options]) -> argparse.ArgumentParser:
         settings: dict[str, Any] = {"help": describe(field).replace("%", "%%")}
         if POSITIONAL.get(kind.command) == name:
             parser.usage = f"%(prog)s {name.upper()} [options]"
-            needed.add_argument(name, metavar=name.upper(), nargs="*" if name in SEVERAL else "?", **settings)
+            required.add_argument(
+                name, metavar=name.upper(), nargs="*" if name in TAKE_SEVERAL_VALUES else "?", **settings
+            )
             continue
         if field.annotation is bool:
             settings["action"] = argparse.BooleanOptionalAction
         else:
-            settings |= {
-                "metavar": name.rpartition("_")[2].upper(),
-                **({"nargs": "+", "action": "extend"} if name in SEVERAL else {}),
-            }
-        (needed if field.is_required() else optional).add_argument(flag(name), **settings)
+            settings["metavar"] = name.rpartition("_")[2].upper()
+        if name in TAKE_SEVERAL_VALUES:
+            settings |= {"nargs": "+", "action": "extend"}
+        group = required if field.is_required() else optional
+        group.add_argument(flag(name), **settings)
     return parser
 
 
 def ordered_fields(kind: type[Options]) -> dict[str, FieldInfo]:
-    """The required options, then the command's own, then those that it shares."""
+    """Return the required options, then the command's own, then those that it shares."""
     own = list(kind.__annotations__)
     return dict(sorted(kind.model_fields.items(), key=lambda item: (not item[1].is_required(), item[0] not in own)))
 
 
 def describe(field: FieldInfo) -> str:
-    shown = not field.is_required() and field.default not in (None, {}, []) and field.default is not False
-    default = (
-        field.default.as_posix()
-        if hasattr(field.default, "as_posix")
-        else str(field.default).lower().strip("[]").replace(" ", "")
-    )
-    return f"{field.description}" + (f" Default: {default}." if shown else "")
+    """Return an option's help text, with its default unless that is nothing or off."""
+    default = field.default
+    if field.is_required() or default is False or default in (None, {}, []):
+        return str(field.description)
+    shown = default.as_posix() if isinstance(default, Path) else str(default).lower().strip("[]").replace(" ", "")
+    return f"{field.description} Default: {shown}."

@@ -11,11 +11,11 @@ from align.system import processes
 from align.system.files import to_json
 from align.system.terminal import say
 
-SHOWN = 200  # characters of an example
+EXAMPLE_CHARACTERS = 200
 
 
 def show(options: Options | None, result: Any) -> None:
-    """A recipe of stages has no `options`."""
+    """Print a command's result. `options` is None for a recipe of stages."""
     if isinstance(options, PairsOptions | SampleOptions | ScoreOptions):
         if options.to is not None:
             say(f"Wrote {len(result):,} rows to {options.to}")
@@ -23,11 +23,13 @@ def show(options: Options | None, result: Any) -> None:
             sys.stdout.writelines(map(to_json, result))
     elif options is None or isinstance(options, CheckpointOptions):
         if "status" in result:  # a dry run has printed all that it has to say
-            say("\n".join(_run(result, getattr(options, "out", None))), result=True)
+            say("\n".join(_run_summary(result, getattr(options, "out", None))), result=True)
     elif isinstance(options, EvalOptions):
         say("\n".join(_figures(result)), result=True)
+    elif isinstance(options, ReportOptions):
+        say(f"Wrote {result}", result=True)
     elif not isinstance(options, ChatOptions):
-        say(f"Wrote {result}" if isinstance(options, ReportOptions) else str(result), result=True)
+        say(str(result), result=True)
 
 
 def _figures(results: Metrics) -> list[str]:
@@ -39,13 +41,23 @@ def _figures(results: Metrics) -> list[str]:
     return lines or ["No held-out data had anything to judge."]
 
 
-def _run(summary: Metrics, out: Path | None) -> list[str]:
-    lines, out = [], out or Path(summary["options"]["out"])
-    for example in summary.get("examples", ()):
-        lines += ["", f"{' '.join(example['prompt'].split()):.{SHOWN}} ..."]
-        lines += [f"  {when + ':':8}{' '.join(example[when].split()):.{SHOWN}}" for when in ("before", "after")]
+def _excerpt(text: str) -> str:
+    return " ".join(text.split())[:EXAMPLE_CHARACTERS]
+
+
+def _run_summary(summary: Metrics, out: Path | None) -> list[str]:
+    out = out or Path(summary["options"]["out"])
     if "verdict" not in summary:  # no stage trains
-        return [*(_figures(summary["eval"]) if summary["eval"] else ()), f"The results are in {out}"]
+        figures = _figures(summary["eval"]) if summary["eval"] else []
+        return [*figures, f"The results are in {out}"]
+    lines = []
+    for example in summary.get("examples", ()):
+        lines += [
+            "",
+            f"{_excerpt(example['prompt'])} ...",
+            f"  before: {_excerpt(example['before'])}",
+            f"  after:  {_excerpt(example['after'])}",
+        ]
     return [
         *lines,
         "",

@@ -5,38 +5,52 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-# By command, its module here and its function. A module loads only when its command runs, since most need torch.
-FUNCTIONS = {
-    "quickstart": ("chains", "quickstart"),
-    "run": ("chains", "run_recipe"),
-    "data": ("inspection", "inspect_data"),
-    "sft": ("training", "train_sft"),
-    "reward": ("training", "train_reward"),
-    "dpo": ("training", "train_dpo"),
-    "ppo": ("training", "train_ppo"),
-    "grpo": ("training", "train_grpo"),
-    "rloo": ("training", "train_rloo"),
-    "chat": ("chatting", "chat"),
-    "pairs": ("rows", "make_pairs"),
-    "score": ("rows", "score"),
-    "sample": ("rows", "sample"),
-    "agent": ("training", "train_agent"),
-    "eval": ("evaluating", "evaluate"),
-    "report": ("reporting", "make_report"),
-    "check": ("checking", "check"),
+from align import algorithms
+
+
+class Location(NamedTuple):
+    module: str  # in this package
+    function: str
+
+
+# A module loads only when its command runs, since most need torch. The trainers are in `algorithms.TABLE`.
+LOCATIONS = {
+    "quickstart": Location("chains", "quickstart"),
+    "run": Location("chains", "run_recipe"),
+    "data": Location("inspection", "inspect_data"),
+    "chat": Location("chat", "chat"),
+    "pairs": Location("rows", "make_pairs"),
+    "score": Location("rows", "score"),
+    "sample": Location("rows", "sample"),
+    "agent": Location("training", "train_agent"),
+    "eval": Location("evaluation", "evaluate"),
+    "report": Location("report", "make_report"),
+    "check": Location("check", "check"),
 }
 
 
+def function_names() -> dict[str, str]:
+    """Return the name of each command's function in `align`."""
+    trainers = {name: f"train_{name}" for name in algorithms.names()}
+    return trainers | {command: location.function for command, location in LOCATIONS.items()}
+
+
 def function(command: str) -> Callable[..., Any]:
-    module, name = FUNCTIONS[command]
-    path = f"align.commands.{module}"
-    return getattr(import_module(path) if path in sys.modules else _first_import(path), name)
+    if command not in LOCATIONS:
+        return _module("training").training_function(command)
+    location = LOCATIONS[command]
+    return getattr(_module(location.module), location.function)
 
 
-def _first_import(path: str) -> ModuleType:
-    """torch and Transformers make 600,000 objects as they load, and little garbage to search them for."""
+def _module(name: str) -> ModuleType:
+    path = f"align.commands.{name}"
+    return import_module(path) if path in sys.modules else _import_without_gc(path)
+
+
+def _import_without_gc(path: str) -> ModuleType:
+    """Import with the collector off: torch and Transformers make 600,000 objects as they load, and little garbage."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from align import commands, report, runs
-from align.commands.rehearsal import rehearse
+from align.commands.preflight import check_stages
 from align.errors import UserError
 from align.options import QuickstartOptions, as_recipe, resolve
 from align.options.chains import Stage, chain, command_of, find_recipe
@@ -19,17 +19,17 @@ from align.runs.identity import MAY_CHANGE, same_value
 from align.system import processes
 from align.system.terminal import say
 
-EXAMPLES = 5
+EXAMPLES_SHOWN = 5
 
 
 def quickstart(**given: Any) -> Metrics:
-    """The shipped recipe `quickstart`. See `align.options.QuickstartOptions`."""
+    """Run the shipped recipe `quickstart`. See `align.options.QuickstartOptions`."""
     options = resolve(QuickstartOptions, given)
     return run_recipe("quickstart", **{name: getattr(options, name) for name in options.model_fields_set})
 
 
 def run_recipe(recipe: str | Path, **given: Any) -> Any:
-    """A recipe of one command returns what that does, and one of stages returns its summary.
+    """Run a recipe. One of a single command returns what that does, and one of stages returns its summary.
 
     An option goes to every stage that takes it. `**{"ppo.steps": 20}` sets one stage's.
     """
@@ -39,66 +39,79 @@ def run_recipe(recipe: str | Path, **given: Any) -> Any:
         return commands.function(command_of(path, values))(recipe=path, **given)
     options, stages = chain(path, values, given)
     folder = runs.RunFolder(options, also=[stage.output for stage in stages])
-    rehearse(path, stages)
+    check_stages(path, stages)
     if any(getattr(stage.options, "dry_run", False) for stage in stages):
         return {}
     earlier = folder.summary.get("stages", {})
     with folder.claimed({}, {}, stages=earlier):
         for number, stage in enumerate(stages, 1):
             say(f"Stage {number} of {len(stages)}: {stage.name}")
-            (_train if isinstance(stage.options, CheckpointOptions) else _write)(stage, folder)
+            if isinstance(stage.options, CheckpointOptions):
+                _run_training_stage(stage, folder)
+            else:
+                _run_file_stage(stage, folder)
             gc.collect()  # or its models could still be in memory when the next stage loads its own
-        _conclude(stages, folder)
+        _summarise(stages, folder)
     return folder.summary
 
 
-def _note(folder: runs.RunFolder, stage: Stage, **facts: Any) -> None:
+def _record_stage(folder: runs.RunFolder, stage: Stage, **facts: Any) -> None:
     folder.report(stages=folder.summary["stages"] | {stage.name: {"command": stage.options.command, **facts}})
 
 
-def _train(stage: Stage, folder: runs.RunFolder) -> None:
-    """Its own folder knows whether it is finished, or must resume."""
-    _note(folder, stage, status="running")
+def _run_training_stage(stage: Stage, folder: runs.RunFolder) -> None:
+    """Run a stage that trains. Its own folder knows whether it is finished, or must resume."""
+    _record_stage(folder, stage, status="running")
     try:
         summary = commands.function(stage.options.command)(**stage.given)
     except UserError as error:
-        advice = f"--{stage.name}.restart discards this stage alone." * ("--restart" in str(error))
-        raise UserError(f"Stage {stage.name}: {error} {advice}".rstrip()) from error
-    _note(folder, stage, **{name: summary[name] for name in ("status", "train_seconds", "steps", "best_step", "eval")})
+        message = f"Stage {stage.name}: {error}"
+        if "--restart" in message:
+            message += f" --{stage.name}.restart discards this stage alone."
+        raise UserError(message) from error
+    _record_stage(
+        folder, stage, **{name: summary[name] for name in ("status", "train_seconds", "steps", "best_step", "eval")}
+    )
 
 
-def _write(stage: Stage, folder: runs.RunFolder) -> None:
-    """It runs again when its inputs have changed, or the options that the recipe and the command give it."""
+def _run_file_stage(stage: Stage, folder: runs.RunFolder) -> None:
+    """Run a stage that writes a file, unless it has run with these inputs and the options that the user gives it."""
     options = {name: value for name, value in as_recipe(stage.options).items() if name not in (*MAY_CHANGE, "to")}
-    source = {"options": options, "inputs": fingerprints(stage.options, stage.output)}
+    inputs = fingerprints(stage.options, stage.output)
     before = folder.summary["stages"].get(stage.name, {})
-    done = before.get("status") == "finished" and before["inputs"] == source["inputs"]
-    done = done and all(same_value(name, before["options"].get(name), options.get(name)) for name in stage.written)
-    if done and processes.on_main(stage.output.exists)():
+    is_up_to_date = (
+        before.get("status") == "finished"
+        and before["inputs"] == inputs
+        and all(same_value(name, before["options"].get(name), options.get(name)) for name in stage.written)
+    )
+    if is_up_to_date and processes.on_main(stage.output.exists)():
         say(f"{stage.output} is up to date.")
         return
     if not before and processes.on_main(stage.output.exists)():
         raise UserError(f"{stage.output} exists, and this recipe did not write it. Move it, or rename the stage.")
-    _note(folder, stage, status="running")
+    _record_stage(folder, stage, status="running")
     result = commands.function(stage.options.command)(**stage.given | {"overwrite": True})
-    _note(folder, stage, status="finished", **source, **({"eval": result} if isinstance(result, dict) else {}))
+    figures = {"eval": result} if isinstance(result, dict) else {}
+    _record_stage(folder, stage, status="finished", options=options, inputs=inputs, **figures)
 
 
-def _conclude(stages: Sequence[Stage], folder: runs.RunFolder) -> None:
-    """The figures are those of the last stage that has any. The page is that of the last to train."""
+def _summarise(stages: Sequence[Stage], folder: runs.RunFolder) -> None:
+    """Write the chain's summary, with the figures of the last stage that has any and the page of the last to train."""
     done = {stage.name: folder.summary["stages"][stage.name] for stage in stages}
     results = [each["eval"] for each in done.values() if "eval" in each]
     seconds = round(sum(each.get("train_seconds", 0) for each in done.values()), 3)
-    summary: Metrics = {"status": "finished", "stages": done, "train_seconds": seconds, "eval": [{}, *results][-1]}
-    if trained := [stage for stage in stages if isinstance(stage.options, CheckpointOptions)]:
+    summary: Metrics = {"status": "finished", "stages": done, "train_seconds": seconds}
+    summary["eval"] = results[-1] if results else {}
+    trained = [stage for stage in stages if isinstance(stage.options, CheckpointOptions)]
+    if trained:
         last = trained[-1]
-        summary |= {"model": str(last.output / "model")} | {
-            name: done[last.name][name] for name in ("steps", "best_step")
-        }
+        summary["model"] = str(last.output / "model")
+        summary["steps"] = done[last.name]["steps"]
+        summary["best_step"] = done[last.name]["best_step"]
         summary["verdict"] = processes.on_main(report.review)(folder.path, folder.summary | summary)
         sides = processes.on_main(lambda: replies(report.Run.read(last.output))["sides"])()
         summary["examples"] = [
             {"prompt": side["prompt"], "before": side["before"]["response"], "after": side["after"]["response"]}
-            for side in sides[:EXAMPLES]
+            for side in sides[:EXAMPLES_SHOWN]
         ]
     folder.report(**summary)

@@ -10,8 +10,10 @@ from align.system.terminal import say
 
 
 def inspect_data(data: Any = None, **given: Any) -> DataReport:
-    """Print the result to read it. See `align.options.DataOptions`."""
-    options = resolve(DataOptions, given | ({} if data is None else {"data": data}))
+    """Return a report on the data, which is meant to be printed. See `align.options.DataOptions`."""
+    if data is not None:
+        given["data"] = data
+    options = resolve(DataOptions, given)
     check_output(options)
     report, examples = survey(options)
     if options.to is not None:

@@ -12,8 +12,9 @@ from align.system.files import replacing, to_json
 
 
 def check_output(options: OutputOptions) -> None:
-    """Before any long work."""
-    if (path := options.to) is None:
+    """Refuse a --to that cannot be written, before any long work."""
+    path = options.to
+    if path is None:
         return
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
         raise UserError(f"--to {path}: the rows are written as JSON Lines, so name it {path.stem}.jsonl.")

@@ -24,27 +24,32 @@ Rows = list[dict[str, Any]]
 
 
 def sample(**given: Any) -> Rows:
-    """Rows of `prompt` and `response`, with the other columns of each prompt. See `align.options.SampleOptions`."""
+    """Return rows of `prompt` and `response`, with each prompt's other columns. See `align.options.SampleOptions`."""
     options = resolve(SampleOptions, given)
     check_output(options)
-    sampler, rows = _Sampler(options, once_each=False), []
+    sampler = _Sampler(options, distinct_prompts=False)
+    rows = []
     reward = load_judges(options, sampler.hardware, sampler.examples).get("reward")
     for responses in sampler.chunks(options.group_size * options.best_of):
         scores = reward(responses).earned() if reward else [None] * len(responses)
         ranking = [-math.inf if score is None else score for score in scores]
         for start in range(0, len(responses), options.best_of):
             best = max(range(start, start + options.best_of), key=ranking.__getitem__)
-            row = {"prompt": responses[best].example.prompt, "response": responses[best].reply}
-            rows.append(sampler.with_columns(row | ({"score": scores[best]} if reward else {}), responses[best]))
+            row: dict[str, Any] = {"prompt": responses[best].example.prompt, "response": responses[best].reply}
+            if reward:
+                row["score"] = scores[best]
+            rows.append(sampler.with_columns(row, responses[best]))
     write_rows(options, rows)
     return rows
 
 
 def make_pairs(**given: Any) -> Rows:
-    """Rows of `prompt`, `chosen` and `rejected`, labelled by `reward` or `judge`. See `align.options.PairsOptions`."""
+    """Return labelled rows of `prompt`, `chosen` and `rejected`. See `align.options.PairsOptions`."""
     options = resolve(PairsOptions, given)
     check_output(options)
-    sampler, rows, ties = _Sampler(options, once_each=True), [], 0
+    sampler = _Sampler(options, distinct_prompts=True)
+    rows = []
+    ties = 0
     (judge,) = load_any_judges(options, sampler.hardware, sampler.examples).values()
     for responses in sampler.chunks(options.group_size):
         starts = range(0, len(responses), options.group_size)
@@ -68,14 +73,13 @@ def make_pairs(**given: Any) -> Rows:
 def _labelled(
     judge: Rewards | PairwiseJudge, responses: Sequence[Response], pairs: Sequence[tuple[int, int]]
 ) -> Iterator[tuple[Response, Response, dict[str, float] | None]]:
-    """Each pair's winner and loser, with the columns that say by how much. A tie has none, nor has a
-    pair in which a reply has no score.
-    """
+    """Yield each pair's winner and loser, and the columns that say by how much, or None if it is undecided."""
     if isinstance(judge, PairwiseJudge):
         sides = [(responses[first], responses[second]) for first, second in pairs]
         for (first, second), chance in zip(sides, judge(sides), strict=True):
             label = None if chance == 0.5 else {"probability": max(chance, 1 - chance)}
-            yield (first, second, label) if chance > 0.5 else (second, first, label)
+            winner, loser = (first, second) if chance > 0.5 else (second, first)
+            yield winner, loser, label
         return
     judged = judge(responses)
     scores = judged.totals
@@ -89,7 +93,10 @@ def _labelled(
 
 
 def score(**given: Any) -> Rows:
-    """The rows as they were, with `score`, `chosen_score` and `rejected_score`, or `scores`. See `ScoreOptions`."""
+    """Return the rows with `score`, `chosen_score` and `rejected_score`, or `scores`.
+
+    See `align.options.ScoreOptions`.
+    """
     options = resolve(ScoreOptions, given)
     check_output(options)
     skipped = data.SkippedRows(options.skip_bad_rows)
@@ -100,34 +107,41 @@ def score(**given: Any) -> Rows:
         name = "completion_ids" if function.names & {"completions", "completion_ids"} else "tokens"
         if function.needs(name):
             raise UserError(f"--reward asks for {name}, which only a sampled reply has.")
-    responses, scores = [Response(example, reply) for example in found.examples for reply in example.replies], []
+    responses = [Response(example, reply) for example in found.examples for reply in example.replies]
+    scores = []
     with progress("score", len(responses)) as advance:
         for start in range(0, len(responses), CHUNK):
             scores += reward(responses[start : start + CHUNK]).earned()
             advance(len(scores), "")
-    rows, remaining = [], iter(scores)
+    rows = []
+    remaining = iter(scores)
     for example, original in zip(found.examples, found.originals, strict=True):
         own = list(islice(remaining, len(example.replies)))
-        kind = found.layouts[example.file].kind
-        names = {"pair": ("chosen_score", "rejected_score"), "verdict": ("first_score", "second_score")}
-        added = (
-            {"scores": own} if kind in ("ranked", "scored list") else zip(names.get(kind, ["score"]), own, strict=True)
-        )
-        rows.append({**original, **dict(added)})
+        rows.append({**original, **_score_columns(found.layouts[example.file].kind, own)})
     write_rows(options, rows)
     return rows
 
 
+def _score_columns(layout_kind: str, scores: list[float | None]) -> dict[str, Any]:
+    if layout_kind in ("ranked", "scored list"):
+        return {"scores": scores}
+    names = {"pair": ("chosen_score", "rejected_score"), "verdict": ("first_score", "second_score")}
+    return dict(zip(names.get(layout_kind, ["score"]), scores, strict=True))
+
+
 class _Sampler:
-    def __init__(self, options: SamplingOptions, once_each: bool) -> None:
-        self.options, self.hardware = options, Hardware.of(options)
+    """The prompts of --data, and replies to them from --model."""
+
+    def __init__(self, options: SamplingOptions, distinct_prompts: bool) -> None:
+        self.options = options
+        self.hardware = Hardware.of(options)
         self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
-        self.renderer, skipped = data.Renderer(self.pretrained, options), data.SkippedRows(options.skip_bad_rows)
+        self.renderer = data.Renderer(self.pretrained, options)
+        skipped = data.SkippedRows(options.skip_bad_rows)
         found = data.read(options.data, options, "prompts", skipped)
-        examples, self._layouts = found.examples, found.layouts
-        self.prompts = data.prompts(
-            data.distinct_prompts(examples, skipped) if once_each else examples, self.renderer, options, skipped
-        )
+        self._layouts = found.layouts
+        examples = data.distinct_prompts(found.examples, skipped) if distinct_prompts else found.examples
+        self.prompts = data.prompts(examples, self.renderer, options, skipped)
         data.require_rows(self.prompts, options.data, skipped)
         self.examples = [prompt.example for prompt in self.prompts]
         self.conversational = any(not isinstance(example.prompt, str) for example in self.examples)
@@ -139,9 +153,12 @@ class _Sampler:
         return row | {name: value for name, value in response.example.columns.items() if name not in left_out}
 
     def chunks(self, replies: int) -> Iterator[list[Response]]:
-        options, policy = self.options, lm.load_policy(self.pretrained, self.hardware)
+        """Yield this many replies to each prompt, a few prompts at a time."""
+        options = self.options
+        policy = lm.load_policy(self.pretrained, self.hardware)
         policy.temperature = options.temperature
-        size, shape = max(1, CHUNK // replies), (replies, options.max_new_tokens)
+        size = max(1, CHUNK // replies)
+        shape = (replies, options.max_new_tokens)
         with progress(options.command, len(self.prompts)) as advance:
             for start in range(0, len(self.prompts), size):
                 prompts = self.prompts[start : start + size]

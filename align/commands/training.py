@@ -1,22 +1,12 @@
 """The commands that train. Each returns its run's summary, and imports only the learner that it needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from align import runs
+from align import algorithms, runs
 from align.errors import UserError
-from align.options import (
-    AgentOptions,
-    DPOOptions,
-    GRPOOptions,
-    PPOOptions,
-    RewardOptions,
-    RLOOOptions,
-    SFTOptions,
-    resolve,
-)
+from align.options import AgentOptions, resolve
 from align.options.resuming import with_stored
-from align.options.training import Offline, Online
 from align.records import Metrics
 from align.report import review
 from align.system import processes
@@ -25,43 +15,55 @@ from align.system.terminal import say
 
 def train_sft(**options: Any) -> Metrics:
     """Train a language model on demonstrations. See `align.options.SFTOptions`."""
-    return _train(SFTOptions, options)
+    return _train("sft", options)
 
 
 def train_reward(**options: Any) -> Metrics:
     """Train a Bradley-Terry reward model. See `align.options.RewardOptions`."""
-    return _train(RewardOptions, options)
+    return _train("reward", options)
 
 
 def train_dpo(**options: Any) -> Metrics:
     """Train a language model directly on preferences. See `align.options.DPOOptions`."""
-    return _train(DPOOptions, options)
+    return _train("dpo", options)
 
 
 def train_ppo(**options: Any) -> Metrics:
     """Train a language model against a reward, with a critic. See `align.options.PPOOptions`."""
-    return _train(PPOOptions, options)
+    return _train("ppo", options)
 
 
 def train_grpo(**options: Any) -> Metrics:
     """Train a language model against a reward with GRPO. See `align.options.GRPOOptions`."""
-    return _train(GRPOOptions, options)
+    return _train("grpo", options)
 
 
 def train_rloo(**options: Any) -> Metrics:
     """Train a language model against a reward with RLOO. See `align.options.RLOOOptions`."""
-    return _train(RLOOOptions, options)
+    return _train("rloo", options)
 
 
-def _train(kind: type[Offline] | type[Online], given: Mapping[str, Any]) -> Metrics:
-    options: Any = resolve(kind, with_stored(kind, given))
-    from align import trainers
-    from align.trainers.memory import estimate
+def training_function(name: str) -> Callable[..., Metrics]:
+    """Return `align.train_NAME`. Those written out above add only a docstring and types for editors to show."""
 
+    def train(**options: Any) -> Metrics:
+        return _train(name, options)
+
+    train.__name__ = train.__qualname__ = f"train_{name}"
+    train.__doc__ = algorithms.find(name).options_class.__doc__
+    return globals().get(train.__name__, train)
+
+
+def _train(name: str, given: Mapping[str, Any]) -> Metrics:
+    algorithm = algorithms.find(name)
+    options = resolve(algorithm.options_class, with_stored(algorithm.options_class, given))
     if options.dry_run:
-        say(str(found := estimate(options)), result=True)
-        return {"bytes": found.total, "parts": found.parts}
-    return runs.run(trainers.BY_COMMAND[kind.command], options, review)
+        from align.trainers.memory import estimate
+
+        needed = estimate(options)
+        say(str(needed), result=True)
+        return {"bytes": needed.total, "parts": needed.parts}
+    return runs.run(algorithm.trainer_class, options, review)
 
 
 def train_agent(algorithm: str | None = None, **options: Any) -> Metrics:
@@ -70,5 +72,6 @@ def train_agent(algorithm: str | None = None, **options: Any) -> Metrics:
 
     if processes.count() > 1:
         raise UserError("An agent trains in one process. Start it without torchrun.")
-    given = options | ({"algorithm": algorithm} if algorithm else {})
-    return runs.run(make_agent, resolve(AgentOptions, with_stored(AgentOptions, given)), review)
+    if algorithm:
+        options["algorithm"] = algorithm
+    return runs.run(make_agent, resolve(AgentOptions, with_stored(AgentOptions, options)), review)

@@ -1,5 +1,8 @@
 """Every option, declared once. The command line, recipes, Python keywords and the reference page come from here."""
 
+from collections.abc import Iterator, Mapping
+
+from align import algorithms
 from align.options.agents import AgentOptions
 from align.options.commands import (
     ChatOptions,
@@ -17,12 +20,28 @@ from align.options.recipes import as_recipe, resolve
 from align.options.shared import Options
 from align.options.training import DPOOptions, GRPOOptions, PPOOptions, RewardOptions, RLOOOptions, SFTOptions
 
-_KINDS: tuple[type[Options], ...] = (
-    QuickstartOptions, RunOptions, DataOptions, SFTOptions, RewardOptions, DPOOptions, PPOOptions, GRPOOptions,
-    RLOOOptions, PairsOptions, ScoreOptions, SampleOptions, ChatOptions, EvalOptions, ReportOptions, AgentOptions,
-    CheckOptions,
-)  # fmt: skip
-COMMANDS = {kind.command: kind for kind in _KINDS}
+
+class _Commands(Mapping[str, type[Options]]):
+    """Each command's options, in the order of `align --help`. It follows the table of algorithms as that changes."""
+
+    def _now(self) -> dict[str, type[Options]]:
+        kinds: list[type[Options]] = [QuickstartOptions, RunOptions, DataOptions]
+        kinds += [algorithm.options_class for algorithm in algorithms.TABLE]
+        kinds += [PairsOptions, ScoreOptions, SampleOptions, ChatOptions, EvalOptions, ReportOptions]
+        kinds += [AgentOptions, CheckOptions]
+        return {kind.command: kind for kind in kinds}
+
+    def __getitem__(self, command: str) -> type[Options]:
+        return self._now()[command]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._now())
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+
+COMMANDS = _Commands()
 
 __all__ = [
     "COMMANDS",

@@ -41,7 +41,7 @@ class AgentOptions(LearnerOptions):
     steps: int = Field(100_000, ge=1)
     """Environment steps, over all environments."""
     gamma: float = Field(0.99, ge=0, le=1)
-    """Discount for each step."""
+    """Discount factor γ, for each step."""
     eval_episodes: int = Field(100, ge=1)
     """Episodes in an evaluation."""
     stop_at: float | None = None
@@ -60,56 +60,56 @@ class BanditOptions(AgentOptions):
     steps: int = Field(2000, ge=1)
     """Pulls."""
     epsilon: float = Field(0.1, ge=0, le=1)
-    """The chance of a random arm."""
+    """Exploration rate ε: the probability of a random arm."""
 
 
 class EpsilonGreedyOptions(AgentOptions):
     actions = ("discrete",)
 
     epsilon: float = Field(0.05, ge=0, le=1)
-    """The chance of a random action, once it has fallen from 1."""
+    """Final exploration rate ε: the probability of a random action, once it has decayed from 1."""
     explore: float = Field(0.2, gt=0, le=1)
-    """The share of the run over which that chance falls."""
+    """Exploration fraction: the share of the run over which ε decays."""
 
 
 class QLearningOptions(EpsilonGreedyOptions):
     """Q-learning in a table."""
 
     explore: float = Field(0.5, gt=0, le=1)
-    """The share of the run over which that chance falls."""
+    """Exploration fraction: the share of the run over which ε decays."""
     learning_rate: float = Field(0.5, gt=0, le=1)
-    """Starting step size. It falls to zero."""
+    """Initial learning rate. It decays to zero."""
 
 
 class NetworkOptions(AgentOptions):
     learning_rate: float = Field(1e-3, gt=0)
-    """Adam's rate."""
+    """Adam's learning rate."""
     decay: bool = True
-    """Let the rate fall to zero over the run."""
+    """Anneal the learning rate to zero over the run."""
     max_grad_norm: float | None = Field(None, gt=0)
-    """Longer gradients are scaled down to this norm, or none."""
+    """Gradient clipping: the largest norm of a gradient, or none."""
     hidden: Widths = [64, 64]
     """The widths of the hidden layers. Pixels go through a convolutional network first."""
 
 
 class OnPolicy(NetworkOptions):
     envs: int = Field(8, ge=1)
-    """Environments stepped side by side."""
+    """Parallel environments."""
     normalise: bool = True
     """Standardise observations, and scale rewards, by their running statistics."""
     max_grad_norm: float | None = Field(0.5, gt=0)
-    """Longer gradients are scaled down to this norm, or none."""
+    """Gradient clipping: the largest norm of a gradient, or none."""
     entropy_coef: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
+    """Entropy bonus coefficient."""
 
 
 class ReinforceOptions(OnPolicy):
     """REINFORCE: the policy gradient from whole episodes."""
 
     learning_rate: float = Field(5e-3, gt=0)
-    """Adam's rate."""
+    """Adam's learning rate."""
     max_grad_norm: float | None = Field(None, gt=0)
-    """Longer gradients are scaled down to this norm, or none."""
+    """Gradient clipping: the largest norm of a gradient, or none."""
     baseline: bool = True
     """Subtract a learned value from each return."""
 
@@ -127,7 +127,7 @@ class RolloutOptions(OnPolicy):
 
 class JointLossOptions(RolloutOptions):
     value_coef: float = Field(0.5, ge=0)
-    """Weight of the critic's loss."""
+    """Value loss coefficient."""
     shared_trunk: bool = False
     """Let actor and critic share their hidden layers."""
 
@@ -143,26 +143,26 @@ class TRPOOptions(RolloutOptions):
     """Trust region policy optimisation."""
 
     max_kl: float = Field(0.01, gt=0)
-    """The most that one update may move the policy, in nats a step. It falls with the rate."""
+    """Trust region: the largest KL of one update, in nats a step. It is annealed with the learning rate."""
     damping: float = Field(0.1, ge=0)
     """Added to the Fisher matrix's diagonal."""
     cg_steps: int = Field(15, ge=1)
     """Conjugate-gradient iterations."""
     epochs: int = Field(10, ge=1)
-    """The critic's passes over each rollout."""
+    """The critic's epochs on each rollout."""
     minibatches: int = Field(4, ge=1)
-    """The critic's optimiser steps in each pass."""
+    """The critic's minibatches in each epoch."""
 
 
 class PPOAgentOptions(JointLossOptions, ClippedGAEOptions):
     """Proximal policy optimisation."""
 
     epochs: int = Field(10, ge=1)
-    """Passes over each rollout."""
+    """Epochs of updates on each rollout."""
     minibatches: int = Field(4, ge=1)
-    """Optimiser steps in each pass."""
+    """Minibatches in each epoch, with an optimiser step for each."""
     clip_decay: bool = False
-    """Let --clip fall to zero over the run."""
+    """Anneal --clip to zero over the run."""
 
 
 class OffPolicy(NetworkOptions):
@@ -171,7 +171,7 @@ class OffPolicy(NetworkOptions):
     batch_size: int = Field(128, ge=1)
     """Transitions in an update."""
     replay_size: int = Field(100_000, ge=8)
-    """Observations, or frames, that the replay keeps."""
+    """Capacity of the replay buffer, in observations or frames."""
     warm_up: int = Field(1000, ge=0)
     """Steps of random actions before the first update."""
     train_every: int = Field(1, ge=1)
@@ -181,45 +181,45 @@ class OffPolicy(NetworkOptions):
 
 
 class DQNOptions(EpsilonGreedyOptions, OffPolicy):
-    """Deep Q-learning, with a replay and a target network."""
+    """Deep Q-learning, with a replay buffer and a target network."""
 
     batch_size: int = Field(64, ge=1)
     """Transitions in an update."""
     learning_rate: float = Field(5e-4, gt=0)
-    """Adam's rate."""
+    """Adam's learning rate."""
     max_grad_norm: float | None = Field(10.0, gt=0)
-    """Longer gradients are scaled down to this norm, or none."""
+    """Gradient clipping: the largest norm of a gradient, or none."""
     train_every: int = Field(4, ge=1)
     """Steps between rounds of updates."""
     target_every: int = Field(500, ge=1)
     """Steps between copies to the target network."""
     double: bool = False
-    """Pick the next action with the trained network, and value it with the target one."""
+    """Double DQN: pick the next action with the online network, and value it with the target network."""
     dueling: bool = False
-    """Split Q into a state's value and each action's advantage."""
+    """Dueling network: split Q into a state's value and each action's advantage."""
 
 
 class Continuous(OffPolicy):
     actions = ("continuous",)
 
     tau: float = Field(0.005, gt=0, le=1)
-    """How far target networks move toward the trained ones at an update."""
+    """Polyak averaging coefficient τ: how far target networks move toward the online ones at an update."""
 
 
 class DDPGOptions(Continuous):
     """Deep deterministic policy gradient."""
 
     noise: float = Field(0.1, ge=0)
-    """Standard deviation of the exploring noise, where actions span -1 to 1."""
+    """Standard deviation of the exploration noise, where actions span -1 to 1."""
 
 
 class TD3Options(DDPGOptions):
     """Twin delayed DDPG."""
 
     target_noise: float = Field(0.2, ge=0)
-    """Standard deviation of the noise on the target's actions."""
+    """Target policy smoothing: the standard deviation of the noise on the target's actions."""
     target_noise_clip: float = Field(0.5, ge=0)
-    """The largest such noise."""
+    """The bound at which that noise is clipped."""
     policy_delay: int = Field(2, ge=1)
     """Critic updates for each of the actor's."""
 
@@ -228,7 +228,7 @@ class SACOptions(Continuous):
     """Soft actor-critic, with its temperature tuned as it learns."""
 
     temperature: float = Field(1.0, gt=0)
-    """The starting weight of the entropy."""
+    """Initial entropy temperature α."""
 
 
 AGENTS: dict[str, type[AgentOptions]] = {
@@ -247,7 +247,8 @@ AGENTS: dict[str, type[AgentOptions]] = {
 
 
 def agent_kind(algorithm: Any) -> type[AgentOptions]:
-    if (name := str(algorithm).lower()) not in AGENTS:
+    name = str(algorithm).lower()
+    if name not in AGENTS:
         problem = f"There is no agent {algorithm}.{suggest(name, AGENTS)}" if algorithm else "Name an algorithm."
         raise UserError(f"{problem} The agents are {', '.join(AGENTS)}.")
     return AGENTS[name]

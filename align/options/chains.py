@@ -5,12 +5,13 @@ recipe's folder.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from align import algorithms
 from align.errors import UserError, suggest
 from align.options import COMMANDS
 from align.options.commands import RunOptions
@@ -21,9 +22,13 @@ from align.records import CONTENTS
 from align.system import processes
 from align.system.functions import names_a_function
 
-FILES = {"pairs": ".jsonl", "sample": ".jsonl", "score": ".jsonl", "eval": ".json"}  # what the other stages write
-STAGES = [name for name, kind in COMMANDS.items() if name in FILES or "steps" in kind.model_fields or name == "agent"]
-OWN_FILES = ("here", "summary", *(name.partition(".")[0] for name in CONTENTS))
+OUTPUT_SUFFIXES = {
+    "pairs": ".jsonl",
+    "sample": ".jsonl",
+    "score": ".jsonl",
+    "eval": ".json",
+}  # of stages' files
+RESERVED_NAMES = ("here", "summary", *(name.partition(".")[0] for name in CONTENTS))
 
 _REFERENCE = re.compile(r"\$\{([\w-]+)\}")
 
@@ -36,19 +41,19 @@ class Stage:
     given: dict[str, Any]  # the same with paths in their place, and with its output
     options: Options
 
-    def kept(self) -> dict[str, Any]:
-        """For the run's own recipe: the values as they were read, and the references."""
+    def to_store(self) -> dict[str, Any]:
+        """Return its options for the run's own recipe: the values as they were read, and the references."""
         return {
-            option: value if option == "command" or self.refers(option) else getattr(self.options, option)
+            option: value if option == "command" or self.has_reference(option) else getattr(self.options, option)
             for option, value in self.written.items()
             if option not in ACTIONS
         }
 
-    def refers(self, option: str) -> bool:
+    def has_reference(self, option: str) -> bool:
         return bool(_REFERENCE.search(str(self.written.get(option))))
 
     def sources(self, option: str) -> list[str]:
-        """The stages whose whole output this option names."""
+        """Return the stages whose whole output this option names."""
         matches = (_REFERENCE.fullmatch(each) for each in listed(self.written.get(option)) if isinstance(each, str))
         return [keyword(match[1]) for match in matches if match]
 
@@ -59,13 +64,14 @@ def _shipped() -> dict[str, Path]:
 
 
 def shipped_chains() -> list[str]:
-    """Leaving out the agents' and the benchmark's."""
+    """Return the shipped recipes' names, leaving out the agents' and the benchmark's."""
     return [name for name in _shipped() if "/" not in name]
 
 
 def find_recipe(name: str | Path) -> Path:
-    """A file, a run folder or the name of a shipped recipe."""
-    path, shipped = Path(name).expanduser(), _shipped()
+    """Return the recipe's file, given a file, a run folder or the name of a shipped recipe."""
+    path = Path(name).expanduser()
+    shipped = _shipped()
     for found in (path, shipped.get(str(name).removesuffix(".yaml")), path / "recipe.yaml"):
         if found is not None and found.is_file():
             return found
@@ -74,65 +80,91 @@ def find_recipe(name: str | Path) -> Path:
 
 
 def command_of(path: Path, recipe: Mapping[str, Any]) -> str:
-    """Of a recipe that has no stages."""
+    """Return the command of a recipe that has no stages."""
     known = [name for name in COMMANDS if name != "run"]
-    if (command := str(recipe.get("command", "")).lower()) not in known:
+    command = str(recipe.get("command", "")).lower()
+    if command not in known:
         hint = suggest(command, known) or "".join(suggest(name, ["stages", "command"]) for name in recipe)
         raise UserError(f"{path} needs `stages`, or a `command` that is one of {', '.join(known)}.{hint}")
     return command
 
 
 def chain(path: Path, recipe: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[RunOptions, list[Stage]]:
-    """What is `given` replaces the recipe's values, but a reference only where it names the stage, as `ppo.model`."""
+    """Return the checked options of the whole run, and its stages. What is `given` overrides the recipe."""
     shared = {name: value for name, value in recipe.items() if name not in ("command", "stages", "out")}
-    written, given = _stages(path, recipe["stages"]), dict(given)
-    out, restart = given.pop("out", recipe.get("out", Path("runs", path.stem))), given.pop("restart", False)
-    fields = {name: _fields(options) for name, options in written.items()}
-    known = {each for name in fields for field in fields[name] for each in (field, f"{name}.{field}")}
-    for place, names in ((f"{path}: ", shared), ("", given)):
-        for name in names:
-            if name not in known:
-                raise UserError(f"{place}no stage takes {flag(name)}.{suggest(flag(name), map(flag, known))}")
-    whole = resolve(RunOptions, {"out": out, "restart": restart, "stages": {}})
-    stored = {} if whole.restart else processes.on_main(stored_options)(whole.out, whole.command).get("stages", {})
+    written = _read_stages(path, recipe["stages"])
+    given = dict(given)
+    out = given.pop("out", recipe.get("out", Path("runs", path.stem)))
+    restart = given.pop("restart", False)
+    _refuse_unknown(shared, written, where=f"{path}: ")
+    _refuse_unknown(given, written, where="")
+    run = resolve(RunOptions, {"out": out, "restart": restart, "stages": {}})
+    stored = {} if run.restart else processes.on_main(stored_options)(run.out, run.command).get("stages", {})
 
     stages: dict[str, Stage] = {}
     for name, own in written.items():
-        options = {option: value for option, value in shared.items() if option in fields[name]} | own
-        for option, value in given.items():
-            if option in fields[name] and not set(_REFERENCE.findall(str(options.get(option)))) - {"here"}:
-                options[option] = value
-        named = [each for option in FUNCTIONS for each in listed(options.get(option))]
-        if "settings" not in own and not any(map(names_a_function, named)):
-            options.pop("settings", None)  # they are for another stage's functions
-        options |= {option.partition(".")[2]: value for option, value in given.items() if option.startswith(f"{name}.")}
+        options = _merged(name, shared, own, given)
+        resumes = stored.get(name, {}).get("command") == own["command"] and not is_true(options.get("restart"))
         try:
-            if stored.get(name, {}).get("command") == own["command"] and not is_true(options.get("restart")):
-                options |= left_out(stored[name], options, whole.out)
-            stages[name] = _stage(name, options, whole, path.resolve().parent, stages)
+            if resumes:
+                options |= left_out(stored[name], options, run.out)
+            stages[name] = _make_stage(name, options, run, path.resolve().parent, stages)
         except UserError as error:
             raise UserError(f"{path}, stage {name}: {error}") from None
-    kept = {name: stage.kept() for name, stage in stages.items()}
-    return whole.model_copy(update={"stages": kept}), list(stages.values())
+    to_store = {name: stage.to_store() for name, stage in stages.items()}
+    return run.model_copy(update={"stages": to_store}), list(stages.values())
 
 
-def _stages(path: Path, stages: Any) -> dict[str, dict[str, Any]]:
+def _refuse_unknown(options: Mapping[str, Any], stages: Mapping[str, Mapping[str, Any]], where: str) -> None:
+    known = set()
+    for name, stage in stages.items():
+        for field in _fields(stage):
+            known |= {field, f"{name}.{field}"}
+    for option in options:
+        if option not in known:
+            raise UserError(f"{where}no stage takes {flag(option)}.{suggest(flag(option), map(flag, known))}")
+
+
+def _merged(name: str, shared: Mapping[str, Any], own: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stage's options: the shared ones, then its own, then those given, then those given as `name.option`.
+
+    Only the last kind replaces a reference to another stage.
+    """
+    fields = _fields(own)
+    options = {option: value for option, value in shared.items() if option in fields} | own
+    for option, value in given.items():
+        referred_stages = set(_REFERENCE.findall(str(options.get(option)))) - {"here"}
+        if option in fields and not referred_stages:
+            options[option] = value
+    has_functions = any(names_a_function(each) for option in FUNCTIONS for each in listed(options.get(option)))
+    if "settings" not in own and not has_functions:
+        options.pop("settings", None)  # they are for another stage's functions
+    for option, value in given.items():
+        if option.startswith(f"{name}."):
+            options[option.removeprefix(f"{name}.")] = value
+    return options
+
+
+def _read_stages(path: Path, stages: Any) -> dict[str, dict[str, Any]]:
+    """Return each stage's own options by its name, with its `command` first among them."""
     if not isinstance(stages, dict) or not stages or not all(isinstance(each, dict | None) for each in stages.values()):
         raise UserError(f"{path}: under stages, each stage is a line `name:` with its options indented below it.")
+    allowed = [command for command in COMMANDS if command in (*algorithms.names(), *OUTPUT_SUFFIXES, "agent")]
     found = {}
-    for title, options in stages.items():
-        name, options = keyword(title), {keyword(option): value for option, value in (options or {}).items()}
-        command = str(options.get("command", name)).lower()
-        if command not in STAGES:
+    for title, written in stages.items():
+        name = keyword(title)
+        options = {keyword(option): value for option, value in (written or {}).items()}
+        command = str(options.pop("command", name)).lower()
+        if command not in allowed:
             raise UserError(
-                f"{path}, stage {name}: its name, or its `command`, must be one of {', '.join(STAGES)}."
-                + suggest(command, STAGES)
+                f"{path}, stage {name}: its name, or its `command`, must be one of {', '.join(allowed)}."
+                + suggest(command, allowed)
             )
-        if name in OWN_FILES or not re.fullmatch(r"\w+", name):
+        if name in RESERVED_NAMES or not re.fullmatch(r"\w+", name):
             raise UserError(
                 f"{path}: a stage cannot be named {title}. Its name becomes a folder beside the run's files."
             )
-        found[name] = {"command": command} | options | {"command": command}
+        found[name] = {"command": command} | options
     return found
 
 
@@ -140,29 +172,38 @@ def _fields(options: Mapping[str, Any]) -> set[str]:
     return set(COMMANDS[options["command"]].model_fields) - {"out", "to", "overwrite"}
 
 
-def _stage(name: str, written: dict[str, Any], whole: RunOptions, here: Path, earlier: Mapping[str, Stage]) -> Stage:
-    def place(match: re.Match[str]) -> str:
-        if (wanted := keyword(match[1])) not in earlier:
-            raise UserError(f"{match[0]} is not an earlier stage.{suggest(wanted, earlier)}")
-        return str(earlier[wanted].output)
+def _make_stage(name: str, written: dict[str, Any], run: RunOptions, here: Path, earlier: Mapping[str, Stage]) -> Stage:
+    def output_of(match: re.Match[str]) -> str:
+        stage = keyword(match[1])
+        if stage not in earlier:
+            raise UserError(f"{match[0]} is not an earlier stage.{suggest(stage, earlier)}")
+        return str(earlier[stage].output)
 
-    def filled(value: Any, final: bool) -> Any:
-        if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            return [filled(each, final) for each in value]
-        if not isinstance(value, str):
-            return value
-        return _REFERENCE.sub(place, value) if final else value.replace("${here}", str(here))
-
-    if own := {"out", "to"} & set(written):
-        raise UserError(f"it cannot have its own {own.pop()}: it writes to its name, under the recipe's out.")
+    for option in ("out", "to"):
+        if option in written:
+            raise UserError(f"it cannot have its own {option}: it writes to its name, under the recipe's out.")
     kind = COMMANDS[written["command"]]
-    written = {option: filled(value, False) for option, value in written.items()}
-    output = whole.out / (name + FILES.get(kind.command, ""))
-    given = {option: filled(value, option != "system") for option, value in written.items() if option != "command"}
+    output = run.out / (name + OUTPUT_SUFFIXES.get(kind.command, ""))
+    written = {
+        option: _map_text(value, lambda text: text.replace("${here}", str(here))) for option, value in written.items()
+    }
+    given = {}
+    for option, value in written.items():
+        if option == "system":  # free text, in which ${...} is not ours
+            given[option] = value
+        elif option != "command":
+            given[option] = _map_text(value, lambda text: _REFERENCE.sub(output_of, text))
     if not issubclass(kind, LearnerOptions):
         given["to"] = output
-    elif whole.restart:
+    elif run.restart:
         given["out"] = output
     else:
         given = with_stored(kind, given | {"out": output})
     return Stage(name, output, written, given, resolve(kind, given))
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Change a string, or each of a list of strings. Any other value is returned as it is."""
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return [change(each) for each in value]
+    return change(value) if isinstance(value, str) else value

@@ -77,7 +77,7 @@ class SampleOptions(OutputOptions, RewardSourceOptions, SamplingOptions):
     command = "sample"
 
     temperature: float = Field(1.0, ge=0)
-    """Divides the logits; 0 takes the likeliest token. Sampling always uses the full distribution."""
+    """Sampling temperature; 0 is greedy decoding. Sampling always uses the full distribution."""
     best_of: int = Field(1, ge=1)
     """Sample this many for each reply, and keep the one that --reward scores highest."""
     reward: Several | None = None
@@ -96,7 +96,7 @@ class ChatOptions(GenerationOptions):
     command = "chat"
 
     temperature: float = Field(0.7, ge=0)
-    """Divides the logits; 0 takes the likeliest token. Sampling always uses the full distribution."""
+    """Sampling temperature; 0 is greedy decoding. Sampling always uses the full distribution."""
 
 
 class DataOptions(OutputOptions, RemoteCodeOptions, TemplateOptions, DatasetOptions):

@@ -11,7 +11,9 @@ from align.records import Metrics
 
 RUN_FORMAT = 2
 
-_OFFLINE, _ONLINE = ("sft", "reward", "dpo"), ("ppo", "grpo", "rloo")
+_OFFLINE = ("sft", "reward", "dpo")
+_ONLINE = ("ppo", "grpo", "rloo")
+_FEWEST_STEPS_BETWEEN_EVALUATIONS = {"agent": 1000, "ppo": 10, "grpo": 10, "rloo": 10}
 
 
 def migrate(summary: Metrics, last_begun: date) -> Metrics:
@@ -22,14 +24,15 @@ def migrate(summary: Metrics, last_begun: date) -> Metrics:
     """
     if summary["format"] != 1:
         return summary
-    options, may_change = migrate_recipe(summary["options"]), []
+    options = migrate_recipe(summary["options"])
+    may_change = []
     command = options["command"]
     if command in (*_OFFLINE, *_ONLINE):
         options["steps"] = options["steps"] or summary["planned_steps"]
         options["template_date"] = last_begun.isoformat()
         may_change.append("template_date")
     if command != "run":
-        fewest = 1000 if command == "agent" else 10 if command in _ONLINE else 50
+        fewest = _FEWEST_STEPS_BETWEEN_EVALUATIONS.get(command, 50)
         options["eval_every"] = options["eval_every"] or max(summary["planned_steps"] // 10, fewest)
     rewritten = ("value_coef", "max_update_kl")  # the same command may still give the value that had no effect
     may_change += [name for name in rewritten if options.get(name) != summary["options"].get(name)]
@@ -37,7 +40,7 @@ def migrate(summary: Metrics, last_begun: date) -> Metrics:
 
 
 def migrate_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Today's options for those of a format 1 run. Its recipe.yaml gives numbers as text."""
+    """Return today's options for those of a format 1 run. Its recipe.yaml gives numbers as text."""
     options = dict(recipe)
     if options.get("command") in _ONLINE:
         if str(options.get("kl_budget")) == "100.0":  # the default, which stopped healthy runs with long replies
@@ -52,10 +55,11 @@ def migrate_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_dependent_options(options: Mapping[str, Any], weights: int, context: int) -> dict[str, Any]:
-    """The learning rate and the length limit of a format 1 run whose model has this many weights and this context."""
+    """Return the learning rate and length limit of a format 1 run whose model has this size and context."""
     rate = 1e-5 if options["command"] == "dpo" else 5e-5
     rate *= min(1.0, 140e6 / weights)
-    rate *= 10 if options["lora_rank"] else 1
+    if options["lora_rank"]:
+        rate *= 10
     length = 512 + options["max_new_tokens"] if options["command"] in _ONLINE else 1024
     return {
         "learning_rate": options["learning_rate"] or rate,

@@ -19,6 +19,8 @@ from align.system.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
 ACTIONS = ("restart", "dry_run")  # options that say what to do now, and are no part of a run
+MODEL_OPTIONS = ("model", "reward", "judge", "reference")  # those that may name a model
+PYTHON_ROWS = "<rows in Python>"  # what a stored recipe has in place of data that was passed as objects
 
 _SECRET_NAME = re.compile(
     r"(access|auth|api|hf|hub|private)_?(token|key)|secret|password|^(?!(eos|bos|pad|unk|stop|end|start)_)\w+_token$",
@@ -46,7 +48,8 @@ class _RecipeLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if (name := keyword(key.value)) in seen:
+            name = keyword(key.value)
+            if name in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
@@ -85,10 +88,10 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply to be a recipe.") from error
     if not isinstance(recipe, dict):
         raise UserError(f"{path}: a recipe is lines of `option: value`.")
-    return _as_its_run_is_now(Path(path).expanduser(), {keyword(name): value for name, value in recipe.items()})
+    return _updated_for_its_run(Path(path).expanduser(), {keyword(name): value for name, value in recipe.items()})
 
 
-def _as_its_run_is_now(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
+def _updated_for_its_run(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
     """The recipe in a run folder follows that folder, wherever it has gone and whichever release wrote it."""
     summary = find_summary(path.parent) if path.name == "recipe.yaml" else None
     if summary is None:
@@ -101,13 +104,14 @@ def _as_its_run_is_now(path: Path, recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
-    """Checked options: what is given, over what the `recipe` among them says, over the defaults."""
+    """Return checked options: what is given, over what the `recipe` among them says, over the defaults."""
     given = dict(given)
     path = given.pop("recipe", None)
     recipe = read_recipe(path) if path is not None else {}
     if "stages" in recipe:
         raise UserError(f"{path} is a recipe of several stages. Run it with align run.")
-    if (command := str(recipe.pop("command", kind.command)).lower()) != kind.command:
+    command = str(recipe.pop("command", kind.command)).lower()
+    if command != kind.command:
         raise UserError(f"{path} is a recipe for align {command}, not for align {kind.command}.")
     values = {name: _chains_as_stages(name, value) for name, value in (recipe | given).items()}
     exact: Any = kind
@@ -120,15 +124,15 @@ def resolve(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
         problems = {}
         for problem in error.errors():
             name = str(problem["loc"][0]) if problem["loc"] else ""
-            problems[name] = (f"{path}: " if name in recipe and name not in given else "") + _explain(
-                exact, name, problem
-            )
+            problems[name] = _explain(exact, name, problem)
+            if name in recipe and name not in given:
+                problems[name] = f"{path}: {problems[name]}"
         raise UserError("\n".join(problems.values())) from None
 
 
 def _chains_as_stages(option: str, value: Any) -> Any:
     """Where a model is wanted, a finished chain's folder stands for one of its stages."""
-    if option not in ("model", "reward", "judge", "reference"):
+    if option not in MODEL_OPTIONS:
         return value
     if isinstance(value, list | tuple):
         return [_chains_as_stages(option, each) for each in value]
@@ -138,12 +142,12 @@ def _chains_as_stages(option: str, value: Any) -> Any:
 
 
 def is_true(value: Any) -> bool:
-    """Whether a switch is on, before its option has read it."""
+    """Return whether a switch is on, before its option has read it."""
     return str(value).lower() in ("true", "yes", "on", "1", "t", "y")
 
 
 def _with_tuned(values: dict[str, Any]) -> dict[str, Any]:
-    """An agent's options, over the recipe that we ship for its algorithm and environment, if there is one."""
+    """Return an agent's options over the recipe that we ship for its algorithm and environment, if there is one."""
     wanted = f"{values['algorithm']}-{environment_id(str(values.get('env'))).rpartition('/')[2]}.yaml"
     if not values.get("env_options") and is_true(values.get("tuned", True)):
         for file in (files("align.recipes") / "agents").iterdir():
@@ -174,33 +178,41 @@ def _explain(kind: type[Options], name: str, problem: Mapping[str, Any]) -> str:
 
 
 def holds_placeholder(value: Any) -> bool:
-    """Whether `as_recipe` left some of this value out."""
+    """Return whether `as_recipe` left some of this value out."""
     return bool(re.search(r"<secret>|<\S+ in Python>", str(value)))
 
 
 def as_recipe(options: Options) -> dict[str, Any]:
-    """Every option as plain data. What exists only in the caller's Python is named in angle brackets,
-    and so are secrets, since run folders get shared.
+    """Return every option as plain data.
+
+    What exists only in the caller's Python is named in angle brackets. So are secrets: run folders get shared.
     """
+    values = {name: _plain_option(name, value) for name, value in options if name not in ACTIONS}
+    return {"command": options.command} | values
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Path):
-            return str(value)
-        if isinstance(value, dict):
-            return {name: "<secret>" if _SECRET_NAME.search(str(name)) else plain(item) for name, item in value.items()}
-        if isinstance(value, str):
-            return _SECRET_TEXT.sub("<secret>", value)
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        if value is None or isinstance(value, str | int | float):
-            return value
-        return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"
 
-    def field(name: str, value: Any) -> Any:
-        if name == "stages":
-            return {title: {each: field(each, item) for each, item in stage.items()} for title, stage in value.items()}
-        names = value if isinstance(value, list) else [value]
-        rows = name in ("data", "eval_data") and value is not None and not all(isinstance(n, str | Path) for n in names)
-        return "<rows in Python>" if rows else plain(value)
+def _plain_option(name: str, value: Any) -> Any:
+    if name == "stages":
+        return {
+            title: {option: _plain_option(option, item) for option, item in stage.items()}
+            for title, stage in value.items()
+        }
+    if name in ("data", "eval_data") and value is not None:
+        sources = value if isinstance(value, list) else [value]
+        if not all(isinstance(source, str | Path) for source in sources):
+            return PYTHON_ROWS
+    return _plain(value)
 
-    return {"command": options.command} | {name: field(name, value) for name, value in options if name not in ACTIONS}
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, dict):
+        return {name: "<secret>" if _SECRET_NAME.search(str(name)) else _plain(item) for name, item in value.items()}
+    if isinstance(value, str):
+        return _SECRET_TEXT.sub("<secret>", value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return f"<{getattr(value, '__name__', type(value).__name__)} in Python>"

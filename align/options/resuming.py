@@ -19,7 +19,7 @@ NEVER_INHERITED = ("command", "out", "trust_remote_code")
 
 
 def with_stored(kind: type[LearnerOptions], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What is `given`, and from the run in its --out whatever neither that nor its `recipe` says."""
+    """Return what is `given`, and from the run in its --out whatever neither that nor its `recipe` says."""
     recipe = read_recipe(given["recipe"]) if given.get("recipe") is not None else {}
     asked = recipe | dict(given)
     out = asked.get("out", kind.model_fields["out"].default)
@@ -35,7 +35,7 @@ def with_stored(kind: type[LearnerOptions], given: Mapping[str, Any]) -> dict[st
 
 
 def stored_options(run: Path, command: str) -> dict[str, Any]:
-    """The options of the run in this folder, if it holds a run of this command."""
+    """Return the options of the run in this folder, if it holds a run of this command."""
     summary = find_summary(run)
     if summary is None or summary["format"] != RUN_FORMAT or summary["status"] == "discarded":
         return {}
@@ -43,7 +43,7 @@ def stored_options(run: Path, command: str) -> dict[str, Any]:
 
 
 def left_out(stored: Mapping[str, Any], asked: Mapping[str, Any], run: str | Path) -> dict[str, Any]:
-    """The stored options that are not asked for. Raises if one of them may not be taken from a folder."""
+    """Return the stored options that are not asked for. Raise if one of them may not be taken from a folder."""
     said = {name for name, value in asked.items() if not (value is None and name in RESOLVED)}
     values = {name: value for name, value in stored.items() if name not in (*said, *NEVER_INHERITED)}
     if processes.count() == 1:

@@ -5,10 +5,20 @@ import os
 import re
 from collections.abc import Callable
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    create_model,
+    model_validator,
+)
 
 
 def _path_as_text(value: Any) -> Any:
@@ -24,12 +34,14 @@ def _source(value: Any) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    """An option that takes one thing, several or none, as a list."""
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    """Return an option that takes one thing, several or none as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def is_none(source: Any) -> bool:
-    """The word that turns evaluation off."""
+    """Return whether this is the word none, which turns an option off."""
     return isinstance(source, str) and source.lower() == "none"
 
 
@@ -50,7 +62,7 @@ def _line_ends(value: Any) -> Any:
 
 
 def _mapping(value: Any) -> Any:
-    """A mapping, JSON, or `name=value,name=value`."""
+    """Read a mapping, JSON, or `name=value,name=value`."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("{"):
@@ -62,7 +74,7 @@ def _mapping(value: Any) -> Any:
 
 
 def _typed_values(options: dict[str, Any]) -> dict[str, Any]:
-    """Numbers and truth values that were typed as text. To a template, the text "false" would be true."""
+    """Convert numbers and truth values that were typed as text. To a template, the text "false" would be true."""
     words = {"true": True, "false": False, "none": None, "null": None}
 
     def typed(text: str) -> Any:
@@ -98,7 +110,7 @@ class Options(BaseModel):
 
     @classmethod
     def title(cls) -> str:
-        """The words that follow `align` on the command line."""
+        """Return the words that follow `align` on the command line."""
         return cls.command
 
 
@@ -137,7 +149,7 @@ class DeviceOptions(RemoteCodeOptions):
     precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
     """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
     micro_tokens: int | None = Field(None, ge=1)
-    """Tokens in one pass. It sets memory use, not the result. Default: 1024 to 2560; on a GPU, what fits."""
+    """Tokens in a micro-batch. It sets memory use, not the result. Default: 1024 to 2560; on a GPU, what fits."""
     cuda_graphs: bool = False
     """Replay each decoding step as one CUDA graph. It has been tried on Llama models alone."""
 
@@ -174,7 +186,7 @@ class GenerationOptions(Seeded, DeviceOptions, TemplateOptions):
     max_new_tokens: int = Field(512, ge=1)
     """Most tokens in a reply."""
     temperature: float = Field(1.0, gt=0)
-    """Divides the logits. Sampling always uses the full distribution."""
+    """Sampling temperature. Sampling always uses the full distribution."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_line_ends)] = []
     """Strings that end a reply, and are left out of its text. \\n is a line end."""
 
@@ -200,8 +212,9 @@ class RewardSourceOptions(WithSettings, DeviceOptions):
     """The classifier's label whose log-odds are the reward. Default: the second of two."""
 
     @model_validator(mode="after")
-    def _a_weight_each(self) -> Self:
-        if self.reward_weights and len(self.reward_weights) != (count := len(listed(self.reward))):
+    def _check_reward_weights(self) -> Self:
+        count = len(listed(self.reward))
+        if self.reward_weights and len(self.reward_weights) != count:
             raise ValueError(f"--reward-weights has {len(self.reward_weights)} numbers, and --reward names {count}")
         return self
 
@@ -219,19 +232,30 @@ class LanguageTraining(LearnerOptions, DeviceOptions, TemplateOptions, DatasetOp
     eval_fraction: float = Field(0.1, gt=0, lt=1)
     """The share of prompts to hold out when there is no --eval-data."""
     learning_rate: float | None = Field(None, gt=0)
-    """Peak rate, between warm-up and decay. Default: 5e-5 (dpo: 1e-5), less above 140M weights, 10x with LoRA."""
+    """Peak learning rate. Default: 5e-5 (dpo: 1e-5), less above 140M parameters, 10x with LoRA."""
     shuffle: bool = True
-    """Take the data in a new random order on each pass."""
+    """Shuffle the data in each epoch."""
     max_grad_norm: float = Field(1.0, gt=0)
-    """Longer gradients are scaled down to this norm."""
+    """Gradient clipping: the largest norm of a gradient."""
     lora_rank: int | None = Field(None, ge=1)
     """Train a LoRA adapter of this rank in place of the weights. It needs far less memory."""
     gradient_checkpointing: bool = False
     """Keep fewer activations, and compute them again in the backward pass."""
     shard: bool = False
-    """Under torchrun, divide weights and optimiser among the processes, in place of a copy for each."""
+    """Under torchrun, shard weights and optimiser across the processes (FSDP), in place of a copy for each."""
     dry_run: bool = False
     """Print the memory that the run needs, and stop."""
+
+    @classmethod
+    @cache
+    def for_command(cls, name: str) -> type[Self]:
+        """Return this class, or, for an algorithm that borrows it, one with that command's name and run folder."""
+        if getattr(cls, "command", None) == name:
+            return cls
+        out = Field(Path("runs", name), description=cls.model_fields["out"].description)
+        borrowed = create_model(cls.__name__, __base__=cls, __doc__=cls.__doc__, out=(Place, out))
+        borrowed.command = name
+        return borrowed
 
 
 class CustomLossOptions(WithSettings):
@@ -243,15 +267,15 @@ class CustomLossOptions(WithSettings):
 
 class SurrogateOptions(CustomLossOptions):
     clip: float = Field(0.2, gt=0)
-    """How far from 1 the probability ratio may go and still earn anything."""
+    """PPO's clip range ε: the probability ratio is clipped to between 1 - ε and 1 + ε."""
     entropy_coef: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
+    """Entropy bonus coefficient."""
 
 
 class ClippedGAEOptions(SurrogateOptions):
     value_coef: float = Field(1.0, ge=0)
-    """Weight of the critic's loss."""
+    """Value loss coefficient."""
     gamma: float = Field(1.0, ge=0, le=1)
-    """Discount for each step."""
+    """Discount factor γ, for each step."""
     lam: float = Field(0.95, ge=0, le=1)
     """GAE's λ."""

@@ -8,6 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from align import algorithms
 from align.errors import UserError
 from align.options.migration import migrate
 from align.options.shared import listed
@@ -15,11 +16,10 @@ from align.records import Metrics
 from align.system.functions import BUILT_IN
 
 INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge", "reference")
-POLICIES = ("sft", "dpo", "ppo", "grpo", "rloo")
 
 
 def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
-    """The summary that align wrote in this folder, if it did. An earlier format is migrated."""
+    """Return the summary that align wrote in this folder, if it did. An earlier format is migrated."""
     try:
         summary = json.loads(Path(run, "summary.json").read_bytes())
         if not (summary["options"]["command"] and isinstance(summary["format"], int)):
@@ -31,13 +31,13 @@ def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
 
 
 def selector(name: str) -> str:
-    """The `:function` or `:split` that ends a name, or nothing. One letter before a colon is a drive."""
+    """Return the `:function` or `:split` that ends a name, or nothing. One letter before a colon is a drive."""
     found = re.search(r"(?<=..):[\w.-]+$", name)
     return found[0] if found else ""
 
 
 def places(options: Mapping[str, Any], run: Path) -> dict[str, str]:
-    """For each input that is named by a relative path, the way to it from the run folder."""
+    """Return the path from the run folder to each input that is named by a relative path."""
     groups = (options, *options.get("stages", {}).values())
     names = [name for group in groups for option in INPUTS for name in listed(group.get(option))]
     paths = [Path(name.removesuffix(selector(name))) for name in names]
@@ -49,13 +49,14 @@ def places(options: Mapping[str, Any], run: Path) -> dict[str, str]:
 
 
 def whereabouts(name: str, summary: Metrics, run: Path) -> list[str]:
-    """The names under which one of a run's inputs may be found now, likeliest first. The last is the stored one.
+    """Return the names under which a run's input may be found now, likeliest first. The last is the stored one.
 
     The working directory may be another, and the run may have been copied or moved together with its input.
     """
     if name.lower() in ("none", "ipo") or name.lower().startswith(BUILT_IN):  # these are words, not places
         return [name]
-    path, out = Path(name.removesuffix(selector(name))), Path(summary["options"]["out"])
+    path = Path(name.removesuffix(selector(name)))
+    out = Path(summary["options"]["out"])
     way = summary.get("places", {}).get(str(path))
     if way is None and path.is_absolute() == out.is_absolute() and path.drive == out.drive:
         way = os.path.relpath(path, out)
@@ -66,7 +67,7 @@ def whereabouts(name: str, summary: Metrics, run: Path) -> list[str]:
 
 
 def relocated(options: Mapping[str, Any], summary: Metrics, run: Path) -> dict[str, Any]:
-    """A run's stored options, with each input under its likeliest name from here."""
+    """Return a run's stored options, with each input under its likeliest name from here."""
 
     def found(value: Any) -> Any:
         if isinstance(value, list):
@@ -74,7 +75,8 @@ def relocated(options: Mapping[str, Any], summary: Metrics, run: Path) -> dict[s
         return whereabouts(value, summary, run)[0] if isinstance(value, str) else value
 
     moved = {name: found(value) if name in INPUTS else value for name, value in options.items()}
-    if isinstance(stages := options.get("stages"), dict):
+    stages = options.get("stages")
+    if isinstance(stages, dict):
         moved["stages"] = {
             title: relocated(stage, summary, run) if isinstance(stage, dict) else stage
             for title, stage in stages.items()
@@ -83,17 +85,22 @@ def relocated(options: Mapping[str, Any], summary: Metrics, run: Path) -> dict[s
 
 
 def stage_of_chain(name: str, option: str = "model") -> str:
-    """The stage that a finished chain's folder stands for as this option. Any other name is returned as it is."""
+    """Return the stage that a finished chain's folder stands for as this option, or any other name as it is."""
     summary = find_summary(name)
     if summary is None or summary["options"]["command"] != "run":
         return name
     if summary["status"] != "finished":
         raise UserError(f"{name} is a chain that has not finished. Resume it, or name the folder of one of its stages.")
     commands = {str(Path(name, title)): stage["command"] for title, stage in summary["stages"].items()}
-    last_policy = [folder for folder, command in commands.items() if command in (*POLICIES, "agent")][-1:]
-    reward_models = [folder for folder, command in commands.items() if command == "reward"]
-    by_option = {"reward": reward_models, "judge": reward_models + last_policy, "reference": last_policy}
-    fitting = by_option.get(option, last_policy or reward_models[-1:])
+    policies = [folder for folder, command in commands.items() if command in (*algorithms.policy_trainers(), "agent")]
+    reward_models = [folder for folder, command in commands.items() if command in algorithms.reward_model_trainers()]
+    last_policy = policies[-1:]
+    fitting = {
+        "model": last_policy or reward_models[-1:],
+        "reward": reward_models,
+        "judge": reward_models + last_policy,
+        "reference": last_policy,
+    }[option]
     if not fitting:
         raise UserError(f"{name} is a chain in which no stage trains a model for --{option}.")
     if len(fitting) > 1:

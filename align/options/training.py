@@ -34,7 +34,7 @@ class Offline(LanguageTraining):
     model: Name
     """The model to start from: a hub name, a model folder or a run folder."""
     steps: int | None = Field(None, ge=1)
-    """Optimiser steps. Default: one pass over the data."""
+    """Optimiser steps. Default: one epoch."""
     batch_size: int = Field(8, ge=1)
     """Examples, or pairs, in a step."""
     eval_size: int = Field(1000, ge=1)
@@ -58,7 +58,7 @@ class PreferenceOptions(Offline, WithSettings):
     loss: NameOrFunction | None = None
     """Your own loss on pairs, as file.py:function, in place of Bradley-Terry's."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """The chance that a label is the wrong way round."""
+    """Label smoothing: the probability that a label is the wrong way round."""
 
 
 class RewardOptions(PreferenceOptions):
@@ -78,7 +78,7 @@ class DPOOptions(PreferenceOptions):
     out: Place = Path("runs/dpo")
     """The run folder. The same command again resumes the run in it."""
     beta: float = Field(0.1, gt=0)
-    """Price of a nat of KL from the starting model, in log-odds of being preferred."""
+    """DPO's β, the KL penalty coefficient, in log-odds of being preferred for each nat from the starting model."""
     loss: NameOrFunction | None = None
     """ipo, or your own loss on pairs as file.py:function, in place of Bradley-Terry's."""
 
@@ -89,25 +89,25 @@ class Online(SurrogateOptions, LanguageTraining, RewardSourceOptions, SamplingOp
     batch_size: int = Field(16, ge=1)
     """Prompts in a rollout."""
     epochs: int = Field(1, ge=1)
-    """Passes over each rollout."""
+    """Epochs of updates on each rollout."""
     minibatches: int = Field(2, ge=1)
-    """Optimiser steps in each pass."""
+    """Minibatches in each epoch, with an optimiser step for each."""
     beta: float = Field(0.05, ge=0)
-    """Price of a nat of KL from the starting model, in standard deviations of that model's reward."""
+    """KL penalty coefficient, in standard deviations of the starting model's reward for each nat from that model."""
     kl_target: float | None = Field(None, gt=0)
-    """Adapt β toward this many nats a reply. Default: β is fixed."""
+    """Target of the adaptive KL controller, in nats a reply. Default: β is fixed."""
     max_update_kl: float | None = Field(0.05, gt=0)
-    """Nats a token at which a rollout's updates stop, or none. An only update is scaled back, by default to 0.5."""
+    """KL, in nats a token, that stops a rollout's updates, or none. A lone update is scaled back, by default to 0.5."""
     cut_off_penalty: float = Field(1.0, ge=0)
-    """What a chat reply loses by running out of tokens, in standard deviations. A failed reply loses no more."""
+    """Penalty for a chat reply that runs out of tokens, in standard deviations. A failed reply loses no more."""
     eval_size: int = Field(64, ge=1)
     """Most held-out replies to report on, up to four to a prompt. Half as many pick the best step."""
     judge: NameOrFunction | None = None
     """A second reward, never trained on. If it falls while --reward rises, the verdict says so."""
     kl_budget: float | None = Field(None, gt=0)
-    """Stop once a rollout is this many nats a reply from the starting model. Default: no such limit."""
+    """Stop the run at this KL from the starting model, in nats a reply. Default: no such limit."""
     token_kl_budget: float | None = Field(4.0, gt=0)
-    """Stop at this many nats a token from the starting model, or none. Short replies count as 15 tokens."""
+    """Stop the run at this KL from the starting model, in nats a token, or none. Short replies count as 15 tokens."""
 
     @model_validator(mode="before")
     @classmethod
@@ -115,7 +115,9 @@ class Online(SurrogateOptions, LanguageTraining, RewardSourceOptions, SamplingOp
         """Among several updates the first is always taken whole, so the same bound would be far stricter on one."""
         counts = [given.get(name, cls.model_fields[name].default) for name in ("epochs", "minibatches")]
         is_lone = all(str(count) == "1" for count in counts)
-        return {"max_update_kl": LONE_UPDATE_KL} | given if is_lone else given
+        if is_lone:
+            return {"max_update_kl": LONE_UPDATE_KL} | given
+        return given
 
     @model_validator(mode="after")
     def _beta_can_adapt(self) -> Self:
@@ -134,7 +136,7 @@ class PPOOptions(ClippedGAEOptions, Online):
     value_coef: float = Field(1.0, ge=0)
     """The critic's learning rate, as a multiple of the policy's."""
     value_clip: float | None = Field(0.2, gt=0)
-    """How far a value may move on one rollout, or none."""
+    """Clip range of the value loss, or none."""
 
 
 class GroupBaselineOptions(Online):
@@ -143,7 +145,7 @@ class GroupBaselineOptions(Online):
     group_size: int = Field(4, ge=2)
     """Replies to each prompt, which are each other's baseline."""
     minibatches: int = Field(1, ge=1)
-    """Optimiser steps in each pass."""
+    """Minibatches in each epoch, with an optimiser step for each."""
 
 
 class GRPOOptions(GroupBaselineOptions):
@@ -154,9 +156,9 @@ class GRPOOptions(GroupBaselineOptions):
     out: Place = Path("runs/grpo")
     """The run folder. The same command again resumes the run in it."""
     beta: float = Field(0.04, ge=0)
-    """Weight of each token's KL from the starting model in the loss."""
+    """KL penalty coefficient: the weight in the loss of each token's KL from the starting model."""
     form: Annotated[Literal["unbiased", "paper"], BeforeValidator(lambda value: str(value).lower())] = "unbiased"
-    """paper divides by each group's spread and each reply's length, which biases it. unbiased does neither."""
+    """paper divides by each group's standard deviation and each reply's length, a bias. unbiased does neither."""
 
 
 class RLOOOptions(GroupBaselineOptions):

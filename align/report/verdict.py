@@ -4,9 +4,11 @@ Early and late are the first and last quarter of the steps so far. A change coun
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, variance
+from typing import NamedTuple
 
+from align import algorithms
 from align.options.training import kl_per_token
 from align.records import Metrics
 from align.report.run import Run
@@ -14,195 +16,282 @@ from align.report.run import Run
 FEWEST_STEPS = 8  # before anything is said of a trend
 RUNAWAY_KL = 1.0  # nats a token
 
-Finding = tuple[str, str]  # a code, and the words
+
+class Finding(NamedTuple):
+    code: str
+    text: str
+
+
+class Trend(NamedTuple):
+    early: float
+    late: float
+    has_risen: bool  # by more than its noise
+
+
+class Rules(NamedTuple):
+    """How one kind of run is judged."""
+
+    progress: Callable[[Run], Finding]
+    alarms: Sequence[Callable[[Run], Iterator[Finding]]] = ()
 
 
 def verdict(run: Run) -> list[Metrics]:
-    """A run that gains by a fault is not said to be learning, and one that has blown up gets only that advice."""
-    kind = run.options["command"]
-    find_alarms, find_trend = {
-        "reward": (_pair_alarms, _pair_trend),
-        "dpo": (_pair_alarms, _pair_trend),
-        "sft": (_none, _imitation_trend),
-        "agent": (_none, _agent_trend),
-    }.get(kind, (_policy_alarms, _policy_trend))
-    alarms, trend = list(find_alarms(run)), find_trend(run)
-    explained = any(code in ("kl", "entropy") for code, _ in alarms)
-    findings = [*alarms, *[trend] * (not alarms or (trend[0] == "not learning" and not explained))]
+    """Return the findings.
+
+    A run that gains by a fault is not said to be learning, and one that has blown up gets only that advice.
+    """
+    command = run.options["command"]
+    rules = RULES["agent" if command == "agent" else algorithms.find(command).verdict]
+    findings = [alarm for find in rules.alarms for alarm in find(run)]
+    progress = rules.progress(run)
+    has_blown_up = any(alarm.code in ("kl", "entropy") for alarm in findings)
+    if not findings or (progress.code == "not learning" and not has_blown_up):
+        findings.append(progress)
     return [{"code": code, "alarm": code not in ("learning", "too early"), "text": text} for code, text in findings]
 
 
-def _none(run: Run) -> Iterator[Finding]:
-    yield from ()
+def _learning(evidence: str) -> Finding:
+    return Finding("learning", f"Learning: {evidence}")
 
 
-def _ends(values: Sequence[float], share: float = 0.25) -> tuple[Sequence[float], Sequence[float]]:
-    count = max(2, round(len(values) * share))
-    return values[:count], values[-count:]
+def _not_learning(evidence: str) -> Finding:
+    return Finding("not learning", f"Not learning: {evidence}")
 
 
-def _late(run: Run, name: str) -> float:
-    return fmean(_ends(run.values(name))[1])
-
-
-def _rise(values: Sequence[float], share: float = 0.25) -> tuple[float, float, bool]:
-    """The early mean, the late mean, and whether it has surely risen."""
-    early, late = _ends(values, share)
-    error = math.sqrt((variance(early) + variance(late)) / len(early))
-    return fmean(early), fmean(late), fmean(late) - fmean(early) > 2 * error
-
-
-def _undecided(run: Run, name: str, advice: str) -> Finding:
-    """A run that has not yet risen gets half of its steps to do so."""
+def _not_learning_or_too_early(run: Run, metric: str, evidence: str) -> Finding:
+    """A run that has not yet improved gets half of its steps to do so."""
     done = max(run.values("step"), default=0)
-    if len(run.values(name)) < FEWEST_STEPS or not (run.finished or 2 * done >= run.summary["planned_steps"]):
-        return "too early", "There are too few steps to say whether it is learning."
-    return "not learning", f"Not learning: {advice}"
+    has_had_time = run.finished or 2 * done >= run.summary["planned_steps"]
+    if len(run.values(metric)) < FEWEST_STEPS or not has_had_time:
+        return Finding("too early", "There are too few steps to say whether it is learning.")
+    return _not_learning(evidence)
 
 
-def _policy_trend(run: Run) -> Finding:
-    results, rewards = run.results, run.values("reward")
+def _window(values: Sequence[float], share: float = 0.25) -> int:
+    """Return how many of the values count as early, and as late."""
+    return max(2, round(len(values) * share))
+
+
+def _late_mean(run: Run, metric: str) -> float:
+    values = run.values(metric)
+    return fmean(values[-_window(values) :])
+
+
+def _trend(values: Sequence[float], share: float = 0.25) -> Trend:
+    if len(values) < FEWEST_STEPS:
+        return Trend(math.nan, math.nan, has_risen=False)
+    count = _window(values, share)
+    early, late = values[:count], values[-count:]
+    error = math.sqrt((variance(early) + variance(late)) / count)
+    return Trend(fmean(early), fmean(late), has_risen=fmean(late) - fmean(early) > 2 * error)
+
+
+def _rl_progress(run: Run) -> Finding:
+    results = run.results
+    rewards = run.values("reward")
     if len(rewards) > 1 and not any(run.values("reward_spread")) and len(set(rewards)) == 1:
-        return (
-            "not learning",
-            f"Not learning: every reply gets the reward {rewards[0]:g}, so none is better. Check --reward.",
-        )
+        return _not_learning(f"every reply gets the reward {rewards[0]:g}, so none is better. Check --reward.")
     if results.get("gain_error") is not None:
         before, after = results["reward_before"], results["reward_after"]
         if after - before > 2 * results["gain_error"]:
-            return "learning", f"Learning: held-out reward rose from {before:.3g} to {after:.3g}."
-        figures = f"held-out reward went from {before:.3g} to {after:.3g}, which is no sure gain."
-    elif len(rewards) >= FEWEST_STEPS and (trend := _rise(rewards))[2]:
-        return "learning", f"Learning: the reward has risen from {trend[0]:.3g} to {trend[1]:.3g}."
+            return _learning(f"held-out reward rose from {before:.3g} to {after:.3g}.")
+        evidence = f"held-out reward went from {before:.3g} to {after:.3g}, which is no sure gain."
     else:
-        figures = "the reward has not risen by more than its noise."
-    barely_moved = not rewards or _late(run, "kl") < 1
-    fix = (
-        "The model has barely moved: raise --learning-rate or --steps."
-        if barely_moved
-        else "Raise --batch-size, or check --reward."
-    )
-    return _undecided(run, "reward", f"{figures} {fix}")
+        trend = _trend(rewards)
+        if trend.has_risen:
+            return _learning(f"the reward has risen from {trend.early:.3g} to {trend.late:.3g}.")
+        evidence = "the reward has not risen by more than its noise."
+    if not rewards or _late_mean(run, "kl") < 1:
+        advice = "The model has barely moved: raise --learning-rate or --steps."
+    else:
+        advice = "Raise --batch-size, or check --reward."
+    return _not_learning_or_too_early(run, "reward", f"{evidence} {advice}")
 
 
-def _policy_alarms(run: Run) -> Iterator[Finding]:
+def _rl_alarms(run: Run) -> Iterator[Finding]:
     if not run.values("kl"):
         return
-    kl, length = _late(run, "kl"), _late(run, "length")
-    stopped = f" The run stopped because {run.summary['stopped']}." if run.summary.get("stopped") else ""
-    if stopped:  # the last step is the one that counts
-        kl, length = run.values("kl")[-1], run.values("length")[-1]
-    distance = f"replies are {kl:.3g} nats from the starting model, or {kl / length:.2g} a token."
+    yield from _runaway_kl(run)
+    yield from _entropy_collapse(run)
+    yield from _replies_cut_off(run)
+    yield from _useless_critic(run)
+    yield from _reward_for_length(run)
+    yield from _second_judge_falls(run)
+
+
+def _kl_and_length(run: Run) -> tuple[float, float]:
+    """Return the late means, or for a run that a budget stopped, the values at the step that stopped it."""
+    if run.summary.get("stopped"):
+        return run.values("kl")[-1], run.values("length")[-1]
+    return _late_mean(run, "kl"), _late_mean(run, "length")
+
+
+def _runaway_kl(run: Run) -> Iterator[Finding]:
+    kl, length = _kl_and_length(run)
+    evidence = f"replies are {kl:.3g} nats from the starting model, or {kl / length:.2g} a token."
+    reason_to_stop = run.summary.get("stopped")
+    if reason_to_stop:
+        evidence += f" The run stopped because {reason_to_stop}."
     if kl_per_token(kl, length) > RUNAWAY_KL:
-        yield "kl", f"The KL is running away: {distance}{stopped} Raise --beta, or lower --learning-rate."
-    elif stopped:
-        yield "kl", f"The KL budget is spent: {distance}{stopped}"
-    early, late = run.values("entropy")[0], _late(run, "entropy")
-    settled = _mostly_passes(run) and kl < length  # on the right answer, in words that the starting model had
-    if late < 0.4 * early and early - late > 0.3 and not settled:
-        yield (
+        yield Finding("kl", f"The KL is running away: {evidence} Raise --beta, or lower --learning-rate.")
+    elif reason_to_stop:
+        yield Finding("kl", f"The KL budget is spent: {evidence}")
+
+
+def _entropy_collapse(run: Run) -> Iterator[Finding]:
+    kl, length = _kl_and_length(run)
+    first = run.values("entropy")[0]
+    late = _late_mean(run, "entropy")
+    has_settled = _mostly_passes(run) and kl < length  # on the right answer, in words that the starting model had
+    if late < 0.4 * first and first - late > 0.3 and not has_settled:
+        yield Finding(
             "entropy",
-            f"Entropy is collapsing, from {early:.2f} to {late:.2f} nats a token, so replies are growing alike. "
+            f"Entropy is collapsing, from {first:.2f} to {late:.2f} nats a token, so replies are growing alike. "
             "Raise --beta or --entropy-coef.",
         )
-    if run.summary["data"]["chat"] and len(run.values("kl")) > 1 and (cut := _late(run, "cut_off")) > 0.6:
-        yield (
-            "cut off",
-            f"{cut:.0%} of replies are cut off at {run.options['max_new_tokens']} tokens. Raise --max-new-tokens.",
-        )
-    explained = run.values("explained_variance")
-    if len(explained) >= 30 and any(run.values("reward_spread")) and fmean(explained[len(explained) // 2 :]) < 0.01:
-        yield (
-            "critic",
-            "The critic explains none of the returns, so advantages are noise. Set --lam 1, or raise --batch-size.",
-        )
-    yield from _length(run)
-    yield from _second_judge(run)
 
 
 def _mostly_passes(run: Run) -> bool:
-    """Rewards that are all 0 or 1 have a variance of p(1 - p)."""
+    """Return whether every reward is 0 or 1, which shows in a variance of p(1 - p), and most late ones are 1."""
     steps = zip(run.values("reward"), run.values("reward_spread"), strict=True)
-    return all(math.isclose(spread**2, p * (1 - p), abs_tol=1e-6) for p, spread in steps) and _late(run, "reward") > 0.5
+    is_pass_or_fail = all(math.isclose(spread**2, mean * (1 - mean), abs_tol=1e-6) for mean, spread in steps)
+    return is_pass_or_fail and _late_mean(run, "reward") > 0.5
 
 
-def _length(run: Run) -> Iterator[Finding]:
-    advice = "If that is not what you want, mend --reward, or train it on pairs of like length."
-    correlations, results = run.values("length_correlation"), run.results
-    controlled = results.get("length_controlled_win_rate")
-    replies = len(correlations) * run.options["batch_size"] * run.options["group_size"]
-    if replies >= 48 and abs(correlation := fmean(correlations)) > 0.8:
-        yield "length", f"The reward is explained by length: their correlation is {correlation:.2f}. {advice}"
-    elif controlled is not None and controlled <= 0.5 < results["win_rate_interval"][0]:
-        yield (
-            "length",
-            f"The gain is explained by length: at equal lengths, the win rate is {controlled:.0%}. {advice}",
+def _replies_cut_off(run: Run) -> Iterator[Finding]:
+    if not run.summary["data"]["chat"] or len(run.values("kl")) < 2:
+        return
+    share = _late_mean(run, "cut_off")
+    if share > 0.6:
+        limit = run.options["max_new_tokens"]
+        yield Finding("cut off", f"{share:.0%} of replies are cut off at {limit} tokens. Raise --max-new-tokens.")
+
+
+def _useless_critic(run: Run) -> Iterator[Finding]:
+    explained = run.values("explained_variance")
+    if len(explained) >= 30 and any(run.values("reward_spread")) and fmean(explained[len(explained) // 2 :]) < 0.01:
+        yield Finding(
+            "critic",
+            "The critic explains none of the returns, so advantages are noise. Set --lam 1, or raise --batch-size.",
         )
 
 
-def _second_judge(run: Run) -> Iterator[Finding]:
-    """It has fallen since the start or since its own peak, while the reward has risen."""
-    judge, reward = ([0.0, *run.values(f"eval_{name}_gain")] for name in ("judge", "reward"))
-    errors, peak, results = run.values("eval_judge_error"), judge.index(max(judge)), run.results
-    during = bool(errors) and judge[peak] - judge[-1] > (3 if peak else 2) * errors[-1] and reward[-1] > reward[peak]
-    at_the_end = results.get("judge_gain_error") is not None and (
-        results["judge_before"] - results["judge_after"] > 2 * results["judge_gain_error"]
-        and results["reward_after"] > results["reward_before"]
-    )
-    if during or at_the_end:
-        yield (
+def _reward_for_length(run: Run) -> Iterator[Finding]:
+    advice = "If that is not what you want, mend --reward, or train it on pairs of like length."
+    correlations = run.values("length_correlation")
+    replies = len(correlations) * run.options["batch_size"] * run.options["group_size"]
+    correlation = fmean(correlations) if replies >= 48 else 0.0
+    win_rate = run.results.get("length_controlled_win_rate")
+    if abs(correlation) > 0.8:
+        yield Finding("length", f"The reward is explained by length: their correlation is {correlation:.2f}. {advice}")
+    elif win_rate is not None and win_rate <= 0.5 < run.results["win_rate_interval"][0]:
+        yield Finding(
+            "length", f"The gain is explained by length: at equal lengths, the win rate is {win_rate:.0%}. {advice}"
+        )
+
+
+def _second_judge_falls(run: Run) -> Iterator[Finding]:
+    if _judge_fell_in_validation(run) or _judge_fell_on_held_out(run.results):
+        yield Finding(
             "judge",
             "The reward is rising while --judge falls: the policy is exploiting the reward's flaws. Raise --beta, "
             "or mend --reward.",
         )
 
 
-def _pair_trend(run: Run) -> Finding:
+def _judge_fell_in_validation(run: Run) -> bool:
+    """Return whether the judge has fallen since the start or since its own peak, while the reward has risen."""
+    errors = run.values("eval_judge_error")
+    if not errors:
+        return False
+    judge = [0.0, *run.values("eval_judge_gain")]
+    reward = [0.0, *run.values("eval_reward_gain")]
+    peak = judge.index(max(judge))
+    standard_errors = 2 if peak == 0 else 3  # a peak is picked from noisy values, so it is likely too high
+    return judge[peak] - judge[-1] > standard_errors * errors[-1] and reward[-1] > reward[peak]
+
+
+def _judge_fell_on_held_out(results: Metrics) -> bool:
+    if results.get("judge_gain_error") is None:
+        return False
+    judge_fell = results["judge_before"] - results["judge_after"] > 2 * results["judge_gain_error"]
+    return judge_fell and results["reward_after"] > results["reward_before"]
+
+
+def _preference_progress(run: Run) -> Finding:
+    results = run.results
     advice = "Look at the labels with align data, or raise --steps or --learning-rate."
-    if interval := run.results.get("accuracy_interval"):
-        figures = f"held-out accuracy is {run.results['accuracy']:.0%}"
-        if interval[0] > 0.5:
-            return "learning", f"Learning: {figures}, surely above chance."
-        return _undecided(run, "loss", f"{figures}, which could be chance on {run.results['pairs']} pairs. {advice}")
-    return _loss_trend(run, advice)
+    if "loss_gain" in results:
+        return _reference_free_progress(run, advice)
+    if not results.get("accuracy_interval"):
+        return _training_loss_progress(run, advice)
+    evidence = f"held-out accuracy is {results['accuracy']:.0%}"
+    if results["accuracy_interval"][0] > 0.5:
+        return _learning(f"{evidence}, surely above chance.")
+    evidence += f", which could be chance on {results['pairs']} pairs."
+    return _not_learning_or_too_early(run, "loss", f"{evidence} {advice}")
 
 
-def _imitation_trend(run: Run) -> Finding:
-    if "loss" not in run.results:
-        return _loss_trend(run, "Raise --steps or --learning-rate.")
-    before, after = run.results["loss_before"], run.results["loss"]
-    if after < before:
-        return "learning", f"Learning: the held-out loss fell from {before:.3g} to {after:.3g}."
-    return (
-        "not learning",
-        f"Not learning: the held-out loss went from {before:.3g} to {after:.3g}. Lower --learning-rate.",
-    )
+def _reference_free_progress(run: Run, advice: str) -> Finding:
+    """The starting model may have been above chance already, so only a gain on it counts."""
+    results = run.results
+    if results["loss_gain_error"] is None:
+        return _training_loss_progress(run, advice)
+    evidence = f"the held-out loss went from {results['loss'] + results['loss_gain']:.3g} to {results['loss']:.3g}"
+    if results["accuracy"] is not None:
+        evidence += f", and accuracy from {results['accuracy_before']:.0%} to {results['accuracy']:.0%}"
+    if results["loss_gain"] > 2 * results["loss_gain_error"]:
+        return _learning(f"{evidence}.")
+    return _not_learning_or_too_early(run, "loss", f"{evidence}, which is no sure gain. {advice}")
 
 
-def _loss_trend(run: Run, advice: str) -> Finding:
-    losses = run.values("loss")
-    if len(losses) >= FEWEST_STEPS and (trend := _rise([-loss for loss in losses]))[2]:
-        return "learning", f"Learning: the loss has fallen from {-trend[0]:.3g} to {-trend[1]:.3g}."
-    return _undecided(run, "loss", f"the loss has not fallen by more than its noise. {advice}")
-
-
-def _pair_alarms(run: Run) -> Iterator[Finding]:
-    if run.results.get("shorter_wins_pairs", 0) >= 20 and (accuracy := run.results["shorter_wins_accuracy"]) < 0.3:
-        yield (
+def _preference_for_length(run: Run) -> Iterator[Finding]:
+    if run.results.get("shorter_wins_pairs", 0) < 20:
+        return
+    accuracy = run.results["shorter_wins_accuracy"]
+    if accuracy < 0.3:
+        yield Finding(
             "length",
             f"The reward is explained by length: where the shorter reply wins, it is right {accuracy:.0%} "
             "of the time. Add such pairs to --data, or raise --steps.",
         )
 
 
-def _agent_trend(run: Run) -> Finding:
-    returns = run.values("return")
+def _imitation_progress(run: Run) -> Finding:
+    if "loss" not in run.results:
+        return _training_loss_progress(run, "Raise --steps or --learning-rate.")
+    before, after = run.results["loss_before"], run.results["loss"]
+    if after < before:
+        return _learning(f"the held-out loss fell from {before:.3g} to {after:.3g}.")
+    return _not_learning(f"the held-out loss went from {before:.3g} to {after:.3g}. Lower --learning-rate.")
+
+
+def _training_loss_progress(run: Run, advice: str) -> Finding:
+    trend = _trend([-loss for loss in run.values("loss")])
+    if trend.has_risen:
+        return _learning(f"the loss has fallen from {-trend.early:.3g} to {-trend.late:.3g}.")
+    return _not_learning_or_too_early(run, "loss", f"the loss has not fallen by more than its noise. {advice}")
+
+
+def _agent_progress(run: Run) -> Finding:
     if run.summary.get("stopped"):
-        return "learning", f"Learned: {run.summary['stopped']}."
-    shares = [0.25, *[max(0.02, 10 / len(returns))] * (len(returns) > 100)] if len(returns) >= FEWEST_STEPS else []
-    for share in shares:  # some learn all that they can in the first few steps
-        if (trend := _rise(returns, share))[2]:
-            return "learning", f"Learning: the return in training has risen from {trend[0]:.4g} to {trend[1]:.4g}."
-    return _undecided(
+        return Finding("learning", f"Learned: {run.summary['stopped']}.")
+    returns = run.values("return")
+    shares = [0.25]
+    if len(returns) > 100:  # some agents learn all that they can in the first few steps
+        shares.append(max(0.02, 10 / len(returns)))
+    for share in shares:
+        trend = _trend(returns, share)
+        if trend.has_risen:
+            return _learning(f"the return in training has risen from {trend.early:.4g} to {trend.late:.4g}.")
+    return _not_learning_or_too_early(
         run, "return", "the return has not risen by more than its noise. Raise --steps, or try another --learning-rate."
     )
+
+
+RULES = {  # by the kinds of verdict in `algorithms.TABLE`, and for classic agents
+    "imitation": Rules(_imitation_progress),
+    "preference": Rules(_preference_progress, alarms=[_preference_for_length]),
+    "rl": Rules(_rl_progress, alarms=[_rl_alarms]),
+    "agent": Rules(_agent_progress),
+}

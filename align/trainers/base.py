@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from align import data, lm, rl
+from align import algorithms, data, lm, rl
 from align.data.prepare import length_limit
 from align.options.training import Offline, Online
 from align.records import Metrics
@@ -16,7 +16,7 @@ from align.stored.pretrained import Pretrained
 from align.system.seeds import seeded_torch
 from align.trainers.memory import plan
 
-WARM_UP = 0.05
+WARM_UP = 0.05  # of the steps
 AT_WEIGHTS = 140e6  # the size above which the default rate falls in proportion
 LORA_RATE = 10  # times the default
 
@@ -30,16 +30,24 @@ class Trainer:
     def __init__(self, options: Offline | Online) -> None:
         if options.template_date is None:
             options = options.model_copy(update={"template_date": date.today().isoformat()})
-        self.options, self.pretrained = options, Pretrained.find(options.model, options.trust_remote_code)
-        self.hardware, self.skipped = plan(options), data.SkippedRows(options.skip_bad_rows)
+        self.options = options
+        self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
+        self.hardware = plan(options)
+        self.skipped = data.SkippedRows(options.skip_bad_rows)
         self.done = 0
 
+    @classmethod
+    def roles(cls, options: Any) -> list[algorithms.Role]:
+        """Return the roles that a run with these options loads."""
+        return list(algorithms.find(options.command).roles)
+
     def set_steps(self, steps: int, fewest_between_evaluations: int) -> None:
-        self.steps, self.schedule = steps, rl.Schedule(steps, WARM_UP)
+        self.steps = steps
+        self.schedule = rl.Schedule(steps, WARM_UP)
         self.eval_every = self.options.eval_every or max(steps // 10, fewest_between_evaluations)
 
     def load(self, loader: Callable[..., lm.Model]) -> lm.Model:
-        """The model to train. Any new weights follow from the seed."""
+        """Load the model to train. Any new weights follow from the seed."""
         with seeded_torch(self.options.seed, self.hardware.device):
             return loader(self.pretrained, self.hardware, trainable=True, rank=self.options.lora_rank)
 
@@ -51,7 +59,9 @@ class Trainer:
     @property
     def peak_rate(self) -> float:
         default = self.default_rate * min(1.0, AT_WEIGHTS / self.optimiser.model.trunk.size)
-        return self.options.learning_rate or default * (LORA_RATE if self.options.lora_rank else 1)
+        if self.options.lora_rank:
+            default *= LORA_RATE
+        return self.options.learning_rate or default
 
     @property
     def rate(self) -> float:
@@ -59,6 +69,7 @@ class Trainer:
 
     @property
     def resolved(self) -> Metrics:
+        """The values taken by the options whose defaults depend on the model, the data or the day."""
         new_tokens = getattr(self.options, "max_new_tokens", None)
         return {
             "learning_rate": self.peak_rate,

@@ -8,8 +8,10 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from align import algorithms
 from align.data.prepare import length_limit
 from align.errors import UserError
+from align.lm.backends import backend_for
 from align.lm.budgets import ACTIVATIONS, cache_size, logit_cost
 from align.lm.weights.lineage import is_adapter_on, lineage
 from align.options.recipes import flag
@@ -19,14 +21,11 @@ from align.stored.pretrained import Pretrained, loading
 from align.system import processes
 from align.system.functions import names_a_function
 from align.system.hardware import Hardware
-from align.system.products import MOST_PREPACKED_BYTES
 
 GIB = 2**30
-RUNTIME = {"cpu": 0.6 * GIB, "cuda": 1.0 * GIB}  # Python and torch; or CUDA's context and workspaces
-SLACK = 1.3  # what an allocator holds, for each byte that a pass asks for
-ERROR = 1.2  # a run is refused only when it is over by more than the estimate may be
-BUDGETS = {"cpu": (2560, 2048, 1024), "cuda": (16384, 8192, 4096, 2048, 1024, 512)}
-WORKING_SHARE = {"cpu": 1 / 3, "cuda": 1.0}  # of a run's memory. A CPU's is shared, and larger passes gain little
+FP32 = 4  # bytes
+ALLOCATOR_OVERHEAD = 1.3  # what an allocator holds, for each byte that a pass asks for
+TOLERANCE = 1.2  # a run is refused only when it is over by more than the estimate may be
 WORKING = "passes, sampling or saving"
 REMEDIES: tuple[dict[str, Any], ...] = (
     {"micro_tokens": 256},
@@ -38,27 +37,37 @@ REMEDIES: tuple[dict[str, Any], ...] = (
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSize:
     config: Any
     weights: int
-    head: int  # those of them in an output matrix of its own, which a scorer or critic does without
-    widths: int  # the inputs and outputs of every linear layer: an adapter has this many weights for each rank
+    head_weights: int  # those of them in an untied output matrix, which a scorer or critic does without
+    lora_weights_per_rank: int  # the inputs and outputs of every linear layer
     context: int
 
     @classmethod
-    def of(cls, pretrained: Pretrained) -> "Shape":
+    def of(cls, pretrained: Pretrained) -> "ModelSize":
         config = pretrained.config.get_text_config()
         with loading(pretrained.name), torch.device("meta"):
-            stock = transformers.AutoModel.from_config(pretrained.config, trust_remote_code=pretrained.trusted)
-        untied = not (pretrained.is_classifier or getattr(config, "tie_word_embeddings", True))
-        widths = sum(sum(m.weight.shape) for m in stock.modules() if isinstance(m, nn.Linear | Conv1D))
-        head = untied * config.vocab_size * config.hidden_size
-        return cls(config, stock.num_parameters() + head, head, widths, pretrained.context or 2**20)
+            trunk = transformers.AutoModel.from_config(pretrained.config, trust_remote_code=pretrained.trusted)
+        has_untied_head = not (pretrained.is_classifier or getattr(config, "tie_word_embeddings", True))
+        head_weights = config.vocab_size * config.hidden_size if has_untied_head else 0
+        linear_layers = [module for module in trunk.modules() if isinstance(module, nn.Linear | Conv1D)]
+        return cls(
+            config,
+            weights=trunk.num_parameters() + head_weights,
+            head_weights=head_weights,
+            lora_weights_per_rank=sum(sum(layer.weight.shape) for layer in linear_layers),
+            context=pretrained.context or 2**20,
+        )
+
+    @property
+    def embedding_weights(self) -> int:
+        return self.config.vocab_size * self.config.hidden_size
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes for each process."""
+    """The bytes that each process needs, by what they hold."""
 
     hardware: Hardware
     parts: dict[str, float]
@@ -69,97 +78,163 @@ class Estimate:
 
     def __str__(self) -> str:
         hardware = self.hardware
-        lines = [f"  {name:34}{size / GIB:7.1f} GiB" for name, size in (self.parts | {"in all": self.total}).items()]
         precision = "bf16" if hardware.dtype == torch.bfloat16 else "fp32"
         heading = (
             f"Memory for each process on {hardware.device}, in {precision}, at {hardware.micro_tokens} tokens a pass:"
         )
-        return "\n".join([heading, *lines, f"  {'there is':34}{hardware.memory() / GIB:7.1f} GiB"])
+        rows = self.parts | {"in all": self.total, "there is": hardware.memory()}
+        return "\n".join([heading, *(f"  {name:34}{size / GIB:7.1f} GiB" for name, size in rows.items())])
 
 
-class Sizing:
-    """A run's models, for estimates under several settings."""
+class Estimator:
+    """Finds the sizes of a run's models once, for estimates under several settings."""
 
     def __init__(self, options: Offline | Online) -> None:
-        self.base = base = Pretrained.find(options.model, options.trust_remote_code)
-        self.model = Shape.of(base)
+        algorithm = algorithms.find(options.command)
+        self.roles = algorithm.trainer_class.roles(options)
+        self.trains_on_pairs = algorithm.data == "preferences"
+        self.base = Pretrained.find(options.model, options.trust_remote_code)
+        self.model = ModelSize.of(self.base)
+        self.reward_model_weights = 0
         names = [*listed(options.reward), *listed(options.judge)] if isinstance(options, Online) else []
-        found = [Pretrained.find(name, options.trust_remote_code) for name in names if not names_a_function(name)]
-        self.judges = [(Shape.of(judge), bool(options.lora_rank) and is_adapter_on(judge, base)) for judge in found]
+        for name in names:
+            if names_a_function(name):
+                continue
+            reward_model = Pretrained.find(name, options.trust_remote_code)
+            shares_the_trunk = options.lora_rank and is_adapter_on(reward_model, self.base)
+            if not shares_the_trunk:
+                self.reward_model_weights += ModelSize.of(reward_model).weights
 
-    def estimate(self, options: Offline | Online, hardware: Hardware, count: int = 1) -> Estimate:
-        """With `count` processes."""
-        model, size, rank = self.model, hardware.dtype.itemsize, options.lora_rank
-        shards, online = count if options.shard else 1, isinstance(options, Online)
-        roles, headless = 1 + (options.command == "ppo"), options.command in ("ppo", "reward")
-        trained = roles * rank * model.widths if rank else (roles * model.weights - headless * model.head) / shards
-        frozen = model.weights * bool(rank or online or options.command == "dpo")
-        frozen += sum(judge.weights for judge, adapter in self.judges if not (rank and adapter))
-        copies = size * (size < 4 and (shards == 1 or bool(rank)))  # beside the masters
+    def best_fit(self, options: Offline | Online) -> Estimate:
+        """Without --micro-tokens, take the largest budget that keeps to its share and leaves a tenth of the memory."""
+        process_count = processes.count()
+        hardware = replace(Hardware.of(options), shard=options.shard and process_count > 1)
+        hardware = lineage(self.base, hardware, trained_whole=not options.lora_rank).hardware
+        backend = backend_for(hardware)
+        room = 0.9 * hardware.memory()
+        budgets = (options.micro_tokens,) if options.micro_tokens else backend.token_budgets
+        for tokens in budgets:
+            needed = self.estimate(options, replace(hardware, micro_tokens=tokens), process_count)
+            if needed.parts[WORKING] / backend.working_share <= needed.total <= room:
+                break
+        return needed
+
+    def estimate(self, options: Offline | Online, hardware: Hardware, process_count: int) -> Estimate:
+        itemsize = hardware.dtype.itemsize
+        shards = process_count if options.shard else 1
+        trained = self._trained_weights(options.lora_rank, shards)
+        frozen = self.reward_model_weights
+        if options.lora_rank or "reference" in self.roles:  # under LoRA, one frozen trunk serves every role
+            frozen += self.model.weights
+
+        bytes_per_trained_weight = FP32
+        is_gathered_when_needed = shards > 1 and not options.lora_rank
+        if itemsize < FP32 and not is_gathered_when_needed:
+            bytes_per_trained_weight += itemsize  # the passes' copy, beside the fp32 master
+
         parts = {
-            "trained weights": trained * (4 + copies),
-            "gradients and optimiser": trained * 12,
-            "frozen weights": frozen * size / shards,
-            WORKING: self._working(options, hardware, shards),
-            "runtime": RUNTIME[hardware.device.type],
+            "trained weights": trained * bytes_per_trained_weight,
+            "gradients and optimiser": trained * 3 * FP32,  # a gradient and Adam's two moments
+            "frozen weights": frozen * itemsize / shards,
+            WORKING: max(  # they take turns
+                self._training_pass_bytes(options, hardware, shards),
+                self._sampling_bytes(options, hardware, shards),
+                self._saving_bytes(options, hardware),
+            ),
+            "runtime": backend_for(hardware).runtime_bytes,
         }
         return Estimate(hardware, parts)
 
-    def _working(self, options: Offline | Online, hardware: Hardware, shards: int) -> float:
-        """They take turns, so the largest counts."""
-        model, config, size = self.model, self.model.config, hardware.dtype.itemsize
+    def _trained_weights(self, lora_rank: int | None, shards: int) -> float:
+        trained_roles = [role for role in self.roles if role != "reference"]
+        if lora_rank:
+            return len(trained_roles) * lora_rank * self.model.lora_weights_per_rank
+        without_head = self.model.weights - self.model.head_weights
+        return sum(self.model.weights if role == "policy" else without_head for role in trained_roles) / shards
+
+    def _replies_per_step(self, options: Offline | Online) -> int:
         if isinstance(options, Online):
-            length = length_limit(options.max_length, model.context, options.max_new_tokens)
-            rows, whole = options.batch_size * options.group_size, length
+            return options.batch_size * options.group_size
+        return 2 * options.batch_size if self.trains_on_pairs else options.batch_size
+
+    def _max_length(self, options: Offline | Online) -> int:
+        new_tokens = options.max_new_tokens if isinstance(options, Online) else None
+        return length_limit(options.max_length, self.model.context, new_tokens)
+
+    def _training_pass_bytes(self, options: Offline | Online, hardware: Hardware, shards: int) -> float:
+        config = self.model.config
+        length = self._max_length(options)
+        smallest_pass = (
+            length * 3 // 2 if self.trains_on_pairs else length
+        )  # a pair shares its prompt, and is not split
+        tokens = min(max(hardware.micro_tokens, smallest_pass), self._replies_per_step(options) * length)
+
+        if options.gradient_checkpointing:
+            hidden_states = config.num_hidden_layers + ACTIVATIONS
         else:
-            length, sides = length_limit(options.max_length, model.context), 1 + (options.command != "sft")
-            rows, whole = options.batch_size * sides, length * (1 + sides) // 2  # a pair shares its prompt
-        tokens = min(max(hardware.micro_tokens, whole), rows * length)
-        kept = (
-            config.num_hidden_layers + ACTIVATIONS
-            if options.gradient_checkpointing
-            else ACTIVATIONS * config.num_hidden_layers
-        )
-        numbers = kept * config.hidden_size
-        if options.command != "reward":
-            numbers = max(numbers, (numbers + config.vocab_size) / (1 + logit_cost(config)))
-        matrix = config.vocab_size * config.hidden_size  # its gradient, and under sharding its gathered copy
-        passes = SLACK * size * (tokens * numbers + matrix * ((not options.lora_rank) + 2 * (shards > 1)))
-        room, each = cache_size(config, hardware.micro_tokens, size)
-        sampling = min(room, max(rows, 32) * length) * each + model.weights * size * (shards > 1)
-        if hardware.device.type == "cpu":
-            sampling += sum(min(size * part, MOST_PREPACKED_BYTES) for part in (model.weights - matrix, matrix))
-        merging = (4 + size) * model.weights * bool(options.lora_rank and hardware.device.type == "cpu")
-        return max(passes, sampling * isinstance(options, Online), merging)
+            hidden_states = config.num_hidden_layers * ACTIVATIONS
+        numbers_per_token = hidden_states * config.hidden_size
+        if "policy" in self.roles:
+            with_logits = (numbers_per_token + config.vocab_size) / (1 + logit_cost(config))
+            numbers_per_token = max(numbers_per_token, with_logits)
+
+        numbers = tokens * numbers_per_token
+        if not options.lora_rank:
+            numbers += self.model.embedding_weights  # the largest gradient
+        if shards > 1:
+            numbers += 2 * self.model.embedding_weights  # the largest matrix, gathered
+        return ALLOCATOR_OVERHEAD * hardware.dtype.itemsize * numbers
+
+    def _sampling_bytes(self, options: Offline | Online, hardware: Hardware, shards: int) -> float:
+        if not isinstance(options, Online):
+            return 0
+        model = self.model
+        itemsize = hardware.dtype.itemsize
+        most_tokens, bytes_per_token = cache_size(model.config, hardware.micro_tokens, itemsize)
+        tokens = max(self._replies_per_step(options), 32) * self._max_length(options)
+        needed = min(most_tokens, tokens) * bytes_per_token
+        if shards > 1:
+            needed += model.weights * itemsize  # each process samples from the whole model
+        for weights in (model.weights - model.embedding_weights, model.embedding_weights):
+            needed += backend_for(hardware).prepacked_bytes(weights * itemsize)
+        return needed
+
+    def _saving_bytes(self, options: Offline | Online, hardware: Hardware) -> float:
+        """An adapter is merged into a copy of the model in the host's memory."""
+        if options.lora_rank and backend_for(hardware).shares_host_memory:
+            return (FP32 + hardware.dtype.itemsize) * self.model.weights
+        return 0
 
 
-def estimate(options: Offline | Online, sizing: Sizing | None = None) -> Estimate:
-    """Without --micro-tokens, the largest budget that keeps to its share and leaves a tenth of the memory."""
-    sizing, count = sizing or Sizing(options), processes.count()
-    hardware = replace(Hardware.of(options), shard=options.shard and count > 1)
-    hardware = lineage(sizing.base, hardware, trained_whole=not options.lora_rank).hardware
-    budgets = (options.micro_tokens,) if options.micro_tokens else BUDGETS[hardware.device.type]
-    estimates = [sizing.estimate(options, replace(hardware, micro_tokens=tokens), count) for tokens in budgets]
-    share, room = WORKING_SHARE[hardware.device.type], 0.9 * hardware.memory()
-    return next((each for each in estimates if each.parts[WORKING] / share <= each.total <= room), estimates[-1])
+def estimate(options: Offline | Online) -> Estimate:
+    return Estimator(options).best_fit(options)
 
 
 def plan(options: Offline | Online) -> Hardware:
-    """Refuses a run that cannot fit, with the options under which it would."""
+    """Return the hardware with its token budget. Refuse a run that cannot fit, and say under which options it would."""
     if options.shard and processes.count() == 1:
         raise UserError("--shard divides a model among processes, and there is one. Start several with torchrun.")
-    sizing = Sizing(options)
-    found = estimate(options, sizing)
-    if found.total <= ERROR * (memory := found.hardware.memory()):
-        return replace(found.hardware, dtype=Hardware.of(options).dtype)  # each model that needs fp32 takes it itself
+    estimator = Estimator(options)
+    needed = estimator.best_fit(options)
+    if needed.total <= TOLERANCE * needed.hardware.memory():
+        return replace(needed.hardware, dtype=Hardware.of(options).dtype)  # each model that needs fp32 takes it itself
+    remedies = _remedies(estimator, options, needed.hardware)
+    advice = ["These would fit:", *remedies] if remedies else ["No option makes it fit. Take a smaller model."]
+    raise UserError("\n".join([f"{options.model} does not fit.", str(needed), *advice]))
+
+
+def _remedies(estimator: Estimator, options: Offline | Online, hardware: Hardware) -> list[str]:
+    """Return a line for each change of options under which the run would fit."""
+    memory = hardware.memory()
     lines = []
     for remedy in REMEDIES:
-        if (total := estimate(options.model_copy(update=remedy), sizing).total) <= memory:
-            words = " ".join(flag(name) + f" {value}" * (value is not True) for name, value in remedy.items())
-            lines.append(f"  {words}: {total / GIB:.1f} GiB")
-    for count in (2, 4, 8, 16):
-        if sizing.estimate(options.model_copy(update={"shard": True}), found.hardware, count).total <= memory:
-            lines.append(f"  --shard, on {count} processes that each have this much")
+        total = estimator.best_fit(options.model_copy(update=remedy)).total
+        if total <= memory:
+            words = [flag(name) if value is True else f"{flag(name)} {value}" for name, value in remedy.items()]
+            lines.append(f"  {' '.join(words)}: {total / GIB:.1f} GiB")
+    sharded = options.model_copy(update={"shard": True})
+    for process_count in (2, 4, 8, 16):
+        if estimator.estimate(sharded, hardware, process_count).total <= memory:
+            lines.append(f"  --shard, on {process_count} processes that each have this much")
             break
-    advice = ["These would fit:", *lines] if lines else ["No option makes it fit. Take a smaller model."]
-    raise UserError("\n".join([f"{options.model} does not fit.", str(found), *advice]))
+    return lines

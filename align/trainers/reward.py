@@ -1,13 +1,13 @@
 """A Bradley-Terry reward model: σ(r_chosen - r_rejected) is trained to be the chance that chosen wins."""
 
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
+from collections.abc import Sequence
 
 from align import lm
+from align.evaluation.pairs import reply_lengths
+from align.objectives.preference import ScoredReplies
 from align.options import RewardOptions
 from align.records import Group
-from align.trainers.offline import PairTrainer
+from align.trainers.preference import PairTrainer, ScoreRows
 
 
 class RewardTrainer(PairTrainer):
@@ -20,5 +20,6 @@ class RewardTrainer(PairTrainer):
         lm.place([self.model])
         self.optimiser = self.make_optimiser(self.model)
 
-    def scoring(self, groups: Sequence[Group]) -> Callable[[lm.Outputs, slice], Tensor]:
-        return lambda outputs, _: outputs.scores[:, 0]
+    def scorer_for(self, groups: Sequence[Group]) -> ScoreRows:
+        lengths = reply_lengths(groups, self.hardware.device)
+        return lambda outputs, rows: ScoredReplies(outputs.scores[:, 0], lengths[rows])

@@ -13,26 +13,31 @@ from align.trainers.offline import OfflineTrainer
 class SFTTrainer(OfflineTrainer):
     def __init__(self, options: SFTOptions) -> None:
         super().__init__(options)
-        self.renderer = renderer = DemonstrationRenderer(self.pretrained, self.options, options.all_turns)
-        self.read(options, "anything", lambda rows: demonstrations(rows, renderer, options.max_length, self.skipped))
+        renderer = DemonstrationRenderer(self.pretrained, self.options, options.all_turns)
+        self.renderer = renderer
+        self.read_data(options, lambda rows: demonstrations(rows, renderer, options.max_length, self.skipped))
         self.policy = self.load(lm.load_policy)
         lm.place([self.policy])
         self.optimiser = self.make_optimiser(self.policy)
-        self._before = self._loss(self.held_out) if self.held_out else None
+        self._loss_before = self._loss(self.held_out) if self.held_out else None
 
     def step(self) -> Metrics:
         groups = [self.training[item].group for item, _ in self.stream.batch(self.done)]
         groups = [groups[index] for index in lm.tight_order(self.policy, groups, keeps_logits=True)]
         self.optimiser.set_rate(self.rate)
-        return self.close_step(lm.update(self.optimiser, groups, "logp", lambda outputs, _: -outputs.logp))
+        update = lm.update(self.optimiser, groups, "logp", lambda outputs, _: -outputs.logp)
+        return self.finish_step(update)
 
     def validate(self) -> Metrics:
-        return {"loss": (loss := self._loss(self.validation)), "score": -loss} if self.validation else {}
+        if not self.validation:
+            return {}
+        loss = self._loss(self.validation)
+        return {"loss": loss, "score": -loss}
 
     def evaluate(self) -> Metrics:
         if not self.held_out:
             return {}
-        return {"examples": len(self.held_out), "loss_before": self._before, "loss": self._loss(self.held_out)}
+        return {"examples": len(self.held_out), "loss_before": self._loss_before, "loss": self._loss(self.held_out)}
 
     def _loss(self, examples: Sequence[data.Comparison]) -> float:
         outputs = lm.infer(self.policy, [each.group for each in examples], "logp")

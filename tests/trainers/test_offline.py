@@ -5,6 +5,7 @@ import torch
 
 import align
 from align import UserError, lm, rl
+from align.objectives.preference import ScoredReplies
 from tests import tiny
 
 TALK = [
@@ -78,7 +79,8 @@ def test_dpo_starts_at_log_2_and_the_reference_sees_each_reply_once(base_model, 
 
 
 def test_ipo_smoothing_and_soft_labels_by_worked_numbers(base_model):
-    chosen, rejected, sure, none = torch.tensor([[0.3], [0.1], [1.0], [0.0]])
+    chosen, rejected = (ScoredReplies(torch.tensor([score]), lengths=torch.ones(1)) for score in (0.3, 0.1))
+    sure, none = torch.ones(1), torch.zeros(1)
     ipo = tiny.trainer("dpo", base_model, loss="IPO", beta=0.1).objective
     assert ipo(chosen, rejected, sure, none) == pytest.approx((2 - 5) ** 2, abs=1e-4)
     assert ipo(chosen, rejected, sure * 0.75, none) == pytest.approx(0.75 * 9 + 0.25 * 49, abs=1e-4)

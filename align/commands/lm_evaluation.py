@@ -11,7 +11,7 @@ from align.data.prepare import length_limit
 from align.errors import UserError
 from align.evaluation import PolicyComparison, judge_reward_model
 from align.options import EvalOptions, resolve
-from align.options.recipes import flag
+from align.options.recipes import PYTHON_ROWS, flag
 from align.options.shared import DatasetOptions, LanguageTraining, is_none, listed
 from align.options.stored import INPUTS, whereabouts
 from align.records import Example, Metrics
@@ -23,11 +23,12 @@ from align.system.functions import is_own_code, names_a_function
 from align.system.hardware import Hardware
 from align.system.terminal import say
 
-EXAMPLES, REPLIES = 1000, 256  # without --eval-size
+DEFAULT_EXAMPLES = 1000  # for a reward model
+DEFAULT_REPLIES = 256  # for a policy
 FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "stop", "skip_bad_rows", "template_date")
 
 
-def judge_language_model(options: EvalOptions) -> Metrics:
+def evaluate_language_model(options: EvalOptions) -> Metrics:
     pretrained = Pretrained.find(options.model, options.trust_remote_code)
     folders = (Path(options.model), Path(options.model).parent)
     runs = [run for run in folders if (run / "summary.json").is_file() and (run / "model").exists()]
@@ -37,13 +38,14 @@ def judge_language_model(options: EvalOptions) -> Metrics:
     if run.get("max_length") == length_limit(None, pretrained.context or sys.maxsize, run.get("max_new_tokens")):
         unset.pop("max_length", None)  # the default, which leaves room for this command's --max-new-tokens
     options = resolve(EvalOptions, {name: getattr(options, name) for name in options.model_fields_set} | unset)
-    results = (_reward_model if pretrained.is_classifier else _policy)(pretrained, options, summary)
+    evaluate = _evaluate_reward_model if pretrained.is_classifier else _evaluate_policy
+    results = evaluate(pretrained, options, summary)
     del results["samples"]
     return results
 
 
 def _with_inputs_found(run: Path) -> Metrics:
-    """A run's summary, with each input under a name that has the same content from here, where there is one."""
+    """Return a run's summary, with each input under a name that has the same content from here, if there is one."""
     summary = read_summary(run)
     options = summary["options"]
     for option in set(INPUTS) & set(options):
@@ -61,56 +63,62 @@ def _with_inputs_found(run: Path) -> Metrics:
 def _examples(
     options: EvalOptions, summary: Metrics, need: RequiredContent, skipped: data.SkippedRows
 ) -> tuple[list[Example], bool]:
-    """The examples, and whether they are a run's held-out ones, of which some picked its best step."""
+    """Return the examples, and whether they are a run's held-out ones, of which some picked its best step."""
     run = summary.get("options", {})
     if options.data is not None:
         given = options.data if isinstance(options.data, list) else [options.data]
-        local = all(local_path(each) for each in given if isinstance(each, str))
-        same = content_digest(options.data) == summary.get("inputs", {}).get("the content of --data")
-        if not (same and (local or options.data == run["data"])):
+        is_local = all(local_path(each) for each in given if isinstance(each, str))
+        has_same_content = content_digest(options.data) == summary.get("inputs", {}).get("the content of --data")
+        if not (has_same_content and (is_local or options.data == run["data"])):
             return data.read(options.data, options, need, skipped, HELD_OUT).examples, False
         say("--data is what this run trained on, so only the part that it held out is used.")
     typed = {name: getattr(options, name) for name in options.model_fields_set & set(DatasetOptions.model_fields)}
     names = [*DatasetOptions.model_fields, "eval_data", "eval_fraction"]
     settings = {name: run[name] for name in names if name in run} | typed
     sources = [settings.get(name) for name in ("data", "eval_data")]
-    if "eval_data" not in settings or any(is_none(each) or each == "<rows in Python>" for each in sources):
+    if "eval_data" not in settings or any(is_none(each) or each == PYTHON_ROWS for each in sources):
         raise UserError(f"{options.model} does not say where held-out data is. Name some with --data.")
     return data.read_splits(LanguageTraining(out=Path(), **settings), need, skipped)[1], True
 
 
-def _reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
-    skipped, reward = (
-        data.SkippedRows(options.skip_bad_rows),
-        ModelReward(pretrained, options.reward_label, Hardware.of(options)),
-    )
-    examples, held_out = _examples(options, summary, "preferences", skipped)
+def _evaluate_reward_model(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
+    skipped = data.SkippedRows(options.skip_bad_rows)
+    reward = ModelReward(pretrained, options.reward_label, Hardware.of(options))
+    examples, is_held_out = _examples(options, summary, "preferences", skipped)
     comparisons = data.comparisons(examples, reward.renderer, options.max_length, skipped)
     data.require_rows(comparisons, options.data or options.model, skipped)
-    comparisons = (data.split_held_out(comparisons)[1] if held_out else comparisons)[: options.eval_size or EXAMPLES]
+    if is_held_out:
+        _validation, comparisons = data.split_held_out(comparisons)
+    comparisons = comparisons[: options.eval_size or DEFAULT_EXAMPLES]
     return judge_reward_model(reward.of_groups, comparisons)
 
 
-def _policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
+def _evaluate_policy(pretrained: Pretrained, options: EvalOptions, summary: Metrics) -> Metrics:
     run = summary.get("options", {})
-    if (start := options.reference or run.get("model")) is None:
+    start = options.reference or run.get("model")
+    if start is None:
         raise UserError(f"{options.model} is not a run folder, so name the model to compare it with: --reference.")
     if options.reference is None:
         _require_unchanged(summary, "model", "--reference")
     if options.reward is None and (run.get("reward") is not None or options.judge is None):
         options = _with_the_runs_reward(options, summary)
-    reference, hardware = Pretrained.find(start, options.trust_remote_code), Hardware.of(options)
-    renderer, skipped = data.Renderer(pretrained, options), data.SkippedRows(options.skip_bad_rows)
+    reference = Pretrained.find(start, options.trust_remote_code)
+    hardware = Hardware.of(options)
+    renderer = data.Renderer(pretrained, options)
+    skipped = data.SkippedRows(options.skip_bad_rows)
     if not renderer.same_tokens(data.Renderer(reference)):
         raise UserError(f"{start} has another tokenizer than {options.model}, so the two cannot be compared by token.")
-    examples, held_out = _examples(options, summary, "prompts", skipped)
+    examples, is_held_out = _examples(options, summary, "prompts", skipped)
     prompts = data.prompts(data.distinct_prompts(examples, skipped), renderer, options, skipped, training=True)
     data.require_rows(prompts, options.data or options.model, skipped)
-    prompts = data.split_held_out(prompts)[1] if held_out else prompts
+    if is_held_out:
+        _validation, prompts = data.split_held_out(prompts)
     judges = load_any_judges(options, hardware, [prompt.example for prompt in prompts])
-    policy, before = lm.load_policy(pretrained, hardware), lm.load_policy(reference, hardware)
+    policy = lm.load_policy(pretrained, hardware)
+    before = lm.load_policy(reference, hardware)
     policy.temperature = before.temperature = options.temperature
-    size, key = options.eval_size or REPLIES, (options.seed, "evaluation", 0)
+    size = options.eval_size or DEFAULT_REPLIES
+    key = (options.seed, "evaluation", 0)
     return PolicyComparison(before, renderer, judges, prompts, size, options.max_new_tokens, key).compare(policy)
 
 

@@ -11,25 +11,25 @@ from align.system.terminal import say
 
 
 def evaluate(**given: Any) -> Metrics:
-    """The figures of an agent, a reward model or a policy, whichever `model` is. See `align.options.EvalOptions`."""
+    """Return the held-out figures of an agent, a reward model or a policy. See `align.options.EvalOptions`."""
     options = resolve(EvalOptions, given)
     for flag, path in {"--to": options.to, "--picture": options.picture, "--gif": options.gif}.items():
         if path is not None:
             check_file(flag, path, options.overwrite)
     if is_agent(options.model):
-        results = _agent(options)
+        results = _evaluate_agent(options)
     elif options.gif or options.picture:
         raise UserError(f"--gif and --picture are for agents, and {options.model} is not an agent's finished run.")
     else:
-        from align.commands.judging import judge_language_model
+        from align.commands.lm_evaluation import evaluate_language_model
 
-        results = judge_language_model(options)
+        results = evaluate_language_model(options)
     if options.to is not None:
         write_json(options.to, results)
     return results
 
 
-def _agent(options: EvalOptions) -> Metrics:
+def _evaluate_agent(options: EvalOptions) -> Metrics:
     from align.agents import load_agent
     from align.agents.parts.pictures import save_episode, save_values
 

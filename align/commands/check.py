@@ -23,20 +23,26 @@ class CheckReport:
         return self.passed
 
     def __str__(self) -> str:
+        outcomes = list(self.outcomes.values())
+        text = f"{outcomes.count('pass')} of {len(outcomes)} properties hold"
+        if "waived" in outcomes:
+            text += f", {outcomes.count('waived')} waived"
+        if self.passed:
+            return f"{text}."
         failed = ",".join(name for name, outcome in self.outcomes.items() if outcome == "FAIL")
-        passes, waived = (list(self.outcomes.values()).count(outcome) for outcome in ("pass", "waived"))
-        counts = f"{passes} of {len(self.outcomes)} properties hold" + f", {waived} waived" * bool(waived)
-        return f"{counts}." + (f" If your method departs from one on purpose: --waive {failed}" if failed else "")
+        return f"{text}. If your method departs from one on purpose: --waive {failed}"
 
 
 def check(**given: Any) -> CheckReport:
-    """The report is true if every property that is not waived holds. See `align.options.CheckOptions`."""
+    """Return a report that is true if every property that is not waived holds. See `align.options.CheckOptions`."""
     options = resolve(CheckOptions, given)
     outcomes: dict[str, Outcome] = {}
     for name in options.only or get_args(Property):
         try:
-            outcomes[name], detail = "pass", getattr(checks, name.replace("-", "_"))(**given)
+            detail = getattr(checks, name.replace("-", "_"))(**given)
+            outcomes[name] = "pass"
         except AssertionError as failure:
-            outcomes[name], detail = "waived" if name in options.waive else "FAIL", str(failure)
+            detail = str(failure)
+            outcomes[name] = "waived" if name in options.waive else "FAIL"
         say(f"{outcomes[name]:7}{name:15}{detail}", result=True)
     return CheckReport(outcomes)

@@ -10,10 +10,13 @@ from align.options import ReportOptions, resolve
 
 
 def make_report(*runs: str | os.PathLike[str], **given: Any) -> Path:
-    """Returns where the page is. See `align.options.ReportOptions`."""
-    options = resolve(ReportOptions, given | ({"runs": list(runs)} if runs else {}))
+    """Write the page, and return where it is. See `align.options.ReportOptions`."""
+    if runs:
+        given["runs"] = list(runs)
+    options = resolve(ReportOptions, given)
     found = [report.Run.read(folder) for folder in options.runs]
-    path = options.to or (options.runs[0] if len(found) == 1 else Path()) / "report.html"
+    default_folder = options.runs[0] if len(found) == 1 else Path()
+    path = options.to or default_folder / "report.html"
     check_file("--to", path, options.overwrite or report.is_page(path))
     report.write_page(found, path)
     return path

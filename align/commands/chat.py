@@ -16,21 +16,24 @@ from align.system.terminal import printable, say
 
 
 def chat(**given: Any) -> list[Message]:
-    """Returns the conversation. See `align.options.ChatOptions`."""
+    """Talk to a model, and return the conversation. See `align.options.ChatOptions`."""
     options = resolve(ChatOptions, given)
     pretrained = Pretrained.find(options.model, options.trust_remote_code)
     renderer = data.Renderer(pretrained, options)
     data.prompts([], renderer, options, data.SkippedRows())  # refuses a reply that leaves no room
-    policy, turns = lm.load_policy(pretrained, Hardware.of(options)), list[Message]()
+    policy = lm.load_policy(pretrained, Hardware.of(options))
+    turns: list[Message] = []
     policy.temperature = options.temperature
     for number, line in enumerate(_lines()):
         if line == "/new":
             turns = []
             continue
-        asked, skipped = [*turns, {"role": "user", "content": line}], data.SkippedRows()
+        asked = [*turns, {"role": "user", "content": line}]
+        skipped = data.SkippedRows()
         # A model with no chat template continues each line, as it did in training on plain prompts.
         example = Example(asked if renderer.tokenizer.chat_template else line)
-        if not (prompts := data.prompts([example], renderer, options, skipped)):
+        prompts = data.prompts([example], renderer, options, skipped)
+        if not prompts:
             say(f"That was not sent: {next(iter(skipped.reasons())).removeprefix('broken: ')}.")
             continue
         turns = [*asked, {"role": "assistant", "content": _stream(policy, renderer, prompts[0], options, number)}]
@@ -40,7 +43,7 @@ def chat(**given: Any) -> list[Message]:
 def _lines() -> Iterator[str]:
     while True:
         try:
-            line = input("\n> " * sys.stdin.isatty()).strip()
+            line = input("\n> " if sys.stdin.isatty() else "").strip()
         except EOFError:
             return
         except UnicodeDecodeError as error:
@@ -52,7 +55,9 @@ def _lines() -> Iterator[str]:
 
 
 def _stream(policy: lm.Model, renderer: data.Renderer, prompt: data.Prompt, options: ChatOptions, number: int) -> str:
-    shown, held_back = 0, max(map(len, options.stop), default=1) - 1  # what may yet become a stop string
+    """Sample a reply, print it as it comes, and return it."""
+    shown = 0
+    held_back = max(map(len, options.stop), default=1) - 1  # what may yet become a stop string
 
     def show(text: str) -> None:
         nonlocal shown
@@ -60,7 +65,8 @@ def _stream(policy: lm.Model, renderer: data.Renderer, prompt: data.Prompt, opti
         shown = max(shown, len(text))
 
     def stop(ids: Ids) -> bool:
-        text = renderer.decode(prompt.example, prompt.ids, Reply(ids, ended := renderer.stop(ids)))
+        ended = renderer.stop(ids)
+        text = renderer.decode(prompt.example, prompt.ids, Reply(ids, ended))
         show(text.rstrip(BROKEN)[: max(0, len(text) - held_back)])  # a character may take several tokens
         return ended
 
