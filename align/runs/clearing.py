@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from align.options.chains import FILES
+from align.options.chains import OUTPUT_SUFFIXES
 from align.options.stored import find_summary
 from align.records import LOGS, Metrics
 from align.runs.checkpoints import checkpoint_files
@@ -32,8 +32,8 @@ def clear(run: Path) -> None:
     with replacing(run / "summary.json") as draft:  # first, so that a kill leaves nothing that looks like a run
         draft.write_text(to_json(summary | {"status": "discarded"}, indent=2), encoding="utf-8")
     for name, stage in summary.get("stages", {}).items():
-        if name.isidentifier() and stage["command"] in FILES:
-            remove(run / (name + FILES[stage["command"]]))
+        if name.isidentifier() and stage["command"] in OUTPUT_SUFFIXES:
+            remove(run / (name + OUTPUT_SUFFIXES[stage["command"]]))
     for name in ("model", "adapter"):
         manifest.remove_own_files(run / name)
     events = [file for name in ("events.out.tfevents.*", "hparams.yml") for file in run.glob(f"tensorboard/**/{name}")]

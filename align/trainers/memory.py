@@ -192,7 +192,7 @@ class Estimator:
         itemsize = hardware.dtype.itemsize
         most_tokens, bytes_per_token = cache_size(model.config, hardware.micro_tokens, itemsize)
         tokens = max(self._replies_per_step(options), 32) * self._max_length(options)
-        needed = min(most_tokens, tokens) * bytes_per_token
+        needed: float = min(most_tokens, tokens) * bytes_per_token
         if shards > 1:
             needed += model.weights * itemsize  # each process samples from the whole model
         for weights in (model.weights - model.embedding_weights, model.embedding_weights):
