@@ -10,6 +10,7 @@ from align.options import DPOOptions
 from align.trainers import memory
 from tests import tiny
 
+STOP = 1
 ROWS = [{"prompt": f"film {n} is", "chosen": "a good story" + " is" * n, "rejected": "bad"} for n in range(4)]
 
 
@@ -24,6 +25,8 @@ def directly(model, comparisons):
         (preference,) = comparison.preferences
         for side in ("chosen", "rejected"):
             ids = comparison.group.replies[getattr(preference, side)].ids
+            if STOP in ids:  # the line end that a chat template puts after it does not count
+                ids = ids[: ids.index(STOP) + 1]
             found[f"{side}_logp"].append(tiny.stock_logp(model, comparison.group.prompt, ids).sum().item())
             found[f"{side}_length"].append(float(len(ids)))
     return {name: torch.tensor(values) for name, values in found.items()}
