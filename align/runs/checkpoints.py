@@ -34,7 +34,10 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 class Checkpoints:
-    """Each file stays whole until its successor is, and the best weights until no checkpoint refers to them."""
+    """Writes and reads the files in `checkpoints/`.
+
+    A file stays until its successor is complete, and the best weights stay until no checkpoint refers to them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -77,9 +80,12 @@ class Checkpoints:
                 raise UserError(f"{self.folder / name} cannot be written. Is the disk full?") from error
 
     def _read(self, name: str) -> Any:
-        """Processes that see the main one's file map it. Only where some do not is it sent to them."""
-        stamps = processes.gather([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self.folder.glob(name))])
-        return (self._load if stamps.count(stamps[0]) == len(stamps) else processes.on_main(self._load))(name)
+        """Each process maps the file if all see the same one. Otherwise the main process reads it and sends it."""
+        stats = [file.stat() for file in self.folder.glob(name)]
+        stamps = processes.gather([(stat.st_size, stat.st_mtime_ns) for stat in stats])
+        if all(stamp == stamps[0] for stamp in stamps):
+            return self._load(name)
+        return processes.on_main(self._load)(name)
 
     def _load(self, name: str) -> Any:
         try:

@@ -21,7 +21,7 @@ _CARD_LINE = re.compile(
     r"|\| \w+ \| `[^|]*` \||\| `[^|]*` \|[^|]*\|[^|]*\|"
     r"|It has had no test for safety\. The terms of its starting model and of its data apply to it\."
 )
-_SLACK_SECONDS = 2  # between the times of two files that were written together
+_MTIME_TOLERANCE = 2  # seconds between the times of two files that were written together
 
 
 def clear(run: Path) -> None:
@@ -46,12 +46,15 @@ def clear(run: Path) -> None:
 
 
 def adopt_old_card(run: Path, summary: Metrics) -> None:
-    """Format 1 kept no manifest. Its card is align's if it is no newer than the summary, and has only align's lines."""
+    """Add the card of a format 1 run, which kept no manifest, to align's own files, unless the user has edited it.
+
+    It counts as unedited if it is no newer than the summary, and has only the lines that align wrote.
+    """
     card = run / "model" / manifest.CARD
     if "migrated_from" not in summary or not card.is_file() or manifest.listed_files(card.parent) is not None:
         return
     verdict = {finding["text"] for finding in summary.get("verdict", ())}
     lines = card.read_text(encoding="utf-8", errors="replace").splitlines()
-    untouched = card.stat().st_mtime <= (run / "summary.json").stat().st_mtime + _SLACK_SECONDS
+    untouched = card.stat().st_mtime <= (run / "summary.json").stat().st_mtime + _MTIME_TOLERANCE
     if untouched and all(line in verdict or _CARD_LINE.fullmatch(line) for line in lines):
         manifest.add_to_manifest(card)

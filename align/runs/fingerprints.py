@@ -25,7 +25,7 @@ def fingerprints(options: Options, out: Path) -> dict[str, str]:
 
 
 def content_digest(value: Any, out: Path | None = None) -> str:
-    """Where a folder holds the run folder `out`, that is passed over."""
+    """A digest of an input's files, rows or code. The run folder `out` is left out of any folder that holds it."""
     digest = hashlib.sha256()
     for part in _parts(value, out):
         digest.update(part)
@@ -34,15 +34,22 @@ def content_digest(value: Any, out: Path | None = None) -> str:
 
 def local_path(name: str) -> Path | None:
     """What a model's, function's or dataset's name points to on this machine, if anything."""
-    file, base = function_file(name), name.rpartition(":")[0]
-    candidates = [file] if file else [Path(name) / "model", Path(name), *([Path(base)] if len(base) > 1 else [])]
+    if file := function_file(name):
+        candidates = [file]
+    else:
+        candidates = [Path(name) / "model", Path(name)]
+        before_selector = name.rpartition(":")[0]
+        if len(before_selector) > 1:  # one letter is a Windows drive
+            candidates.append(Path(before_selector))
     return next((path for path in candidates if path.exists()), None)
 
 
 def _files(path: Path | None, out: Path | None) -> list[Path]:
     """The files that make an input what it is. A model's card and the notes that a user keeps beside it do not."""
-    if path is None or not path.is_dir():
-        return [path] if path is not None and path.is_file() else []
+    if path is None:
+        return []
+    if not path.is_dir():
+        return [path] if path.is_file() else []
     written = listed_files(path)
     files = [path / name for name in written] if written else list(path.rglob("*"))
     visible = [file for file in files if not any(part.startswith(".") for part in file.relative_to(path).parts)]
@@ -56,12 +63,16 @@ def _parts(value: Any, out: Path | None) -> Iterator[bytes]:
     elif callable(value):
         yield _behaviour(value).encode(errors="replace")
     elif isinstance(value, Iterable) and not isinstance(value, Iterator):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from [repr(item).encode(errors="replace")] if isinstance(item, dict) else _parts(item, out)
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
+            if isinstance(item, dict):
+                yield repr(item).encode(errors="replace")
+            else:
+                yield from _parts(item, out)
 
 
 def _behaviour(value: Any, depth: int = 6) -> str:
-    """A function's code, with the plain values that it holds or reads."""
+    """Describe a function by its code, and by the plain values that it holds or reads, down to this depth."""
     if value is None or isinstance(value, str | bytes | int | float):
         return repr(value)
     held: list[Any] = []
@@ -81,4 +92,5 @@ def _behaviour(value: Any, depth: int = 6) -> str:
         held += [*reads.nonlocals.items(), *sorted(reads.globals.items())]
     elif not isinstance(value, type | ModuleType):
         held = [inspect.getattr_static(value, "__call__", None), *getattr(value, "__dict__", {}).items()]
-    return f"{type(value).__name__}({[_behaviour(each, depth - 1) for each in held] if depth else ''})"
+    inside = [_behaviour(each, depth - 1) for each in held] if depth else ""
+    return f"{type(value).__name__}({inside})"

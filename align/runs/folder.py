@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,31 +26,38 @@ from align.stored import manifest
 from align.system import processes
 from align.system.files import replacing, to_json
 
-LOCK, BUDGET = ".lock", ".micro-tokens"
+LOCK_FILE = ".lock"
+MICRO_TOKENS_FILE = ".micro-tokens"
 
 
 class RunFolder:
-    """Making one changes nothing on disk. It raises if --out holds anything but this very run.
+    """The folder that --out names. Only the main process reads and writes it.
 
-    Only the main process reads and writes it.
+    Making this object changes nothing on disk. It raises if the folder holds anything but this very run.
     """
 
     def __init__(self, options: Resumable, also: Sequence[Path] = ()) -> None:
-        """`also` is what a chain's stages write."""
-        self.path, self.restart, self.recipe = options.out, options.restart, as_recipe(options)
+        """`also` holds the paths that a chain's stages write."""
+        self.path = options.out
+        self.restart = options.restart
+        self.recipe = as_recipe(options)
         self._stages = also
-        written = [*(self.path / name for name in CONTENTS), *also]
-        for recipe in (self.recipe, *self.recipe.get("stages", {}).values()):
-            for name, source in ((key, each) for key in INPUTS for each in listed(recipe.get(key))):
-                path = local_path(source) or Path(source)
-                if any(path.resolve().is_relative_to(ours.resolve()) for ours in written):
-                    raise UserError(f"{flag(name)} {source} is part of --out {self.path}. Choose another --out.")
+        self._refuse_inputs_that_would_be_overwritten()
         self.inputs = fingerprints(options, self.path)
         self.summary = self._own_summary()
 
+    def _refuse_inputs_that_would_be_overwritten(self) -> None:
+        written = [*(self.path / name for name in CONTENTS), *self._stages]
+        recipes = [self.recipe, *self.recipe.get("stages", {}).values()]
+        for recipe, name in product(recipes, INPUTS):
+            for source in listed(recipe.get(name)):
+                path = local_path(source) or Path(source)
+                if any(path.resolve().is_relative_to(ours.resolve()) for ours in written):
+                    raise UserError(f"{flag(name)} {source} is part of --out {self.path}. Choose another --out.")
+
     @processes.on_main
     def is_finished(self) -> bool:
-        """A run whose model is gone is exported again."""
+        """Whether there is nothing left to do. A run whose model is gone has yet to be exported again."""
         if self.summary.get("status") != "finished" or not manifest.is_complete(self.path / "model"):
             return False
         return not (self._has_more_to_do(self.summary) and (self.path / "checkpoints" / "last.pt").exists())
@@ -106,7 +114,7 @@ class RunFolder:
 
         `resolved` holds the values that stand in for defaults. A fresh start deletes what align wrote, and no more.
         """
-        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+        lock = filelock.FileLock(self.path / LOCK_FILE, timeout=0)
         self._acquire(lock)
         try:
             self.inputs |= inputs
@@ -152,6 +160,7 @@ class RunFolder:
             raise
 
     def report(self, **fields: Any) -> None:
+        """Put these fields in the summary, and write it."""
         self.summary |= fields
         self._write("summary.json", to_json(self.summary, indent=2))
 
@@ -160,17 +169,20 @@ class RunFolder:
             with replacing(self.path / name) as draft:
                 draft.write_text(text, encoding="utf-8")
 
-    def leave_budget(self, tokens: int) -> None:
-        """The one thing that any process may write: the one that ran out of memory cannot tell the others."""
+    def save_micro_tokens(self, tokens: int) -> None:
+        """Leave a lower --micro-tokens for the run to resume with.
+
+        Any process may write this, because the one that ran out of memory cannot tell the others.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / BUDGET).write_text(str(tokens), encoding="utf-8")
+        (self.path / MICRO_TOKENS_FILE).write_text(str(tokens), encoding="utf-8")
 
-    def forget_budget(self) -> None:
-        (self.path / BUDGET).unlink(missing_ok=True)
+    def forget_micro_tokens(self) -> None:
+        (self.path / MICRO_TOKENS_FILE).unlink(missing_ok=True)
 
-    def budget(self) -> int | None:
-        """What was left for the run to resume with."""
-        file = self.path / BUDGET
+    def saved_micro_tokens(self) -> int | None:
+        """The lowest --micro-tokens that any process has left, if one has."""
+        file = self.path / MICRO_TOKENS_FILE
         own = file.read_text(encoding="utf-8") if file.is_file() else ""
         return min((int(text) for text in processes.gather(own) if text.isdecimal()), default=None)
 
@@ -187,6 +199,7 @@ class RunFolder:
 
     @processes.on_main
     def trim_logs(self, sizes: Mapping[str, int]) -> None:
+        """Cut the logs back to the sizes that they had at a checkpoint."""
         for name, size in self.log_sizes().items():
             with (self.path / name).open("rb+") as file:
                 file.truncate(min(sizes.get(name, 0), size))

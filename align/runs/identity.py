@@ -30,11 +30,16 @@ TOKENS = "the data as tokens"
 
 
 def extends(summary: Metrics, recipe: Mapping[str, Any]) -> bool:
-    """More --steps than it has taken or, while it is unfinished, no fewer than it first had."""
+    """Whether the recipe gives the run a new --steps that it can go on to.
+
+    A finished run needs more than it had. An unfinished one needs no fewer than it first had.
+    """
     steps = recipe.get("steps")
     if not steps or steps == summary["options"].get("steps"):
         return False
-    return steps > summary["planned_steps"] if summary["status"] == "finished" else steps >= summary["first_planned"]
+    if summary["status"] == "finished":
+        return steps > summary["planned_steps"]
+    return steps >= summary["first_planned"]
 
 
 def limit_passed(stopped: str) -> tuple[str, float]:
@@ -52,11 +57,13 @@ def is_lifted(stopped: str | None, recipe: Mapping[str, Any]) -> bool:
 
 
 def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str, str]) -> list[str]:
-    """`inputs` are the digests known so far. Those of hub models and datasets come only once they are loaded.
+    """Say in what ways the stored run is not the one asked for. The list is empty if it is the same.
 
-    Each stage of a chain answers for itself, and a reward function that stopped the run may have been mended.
+    `inputs` are the digests known so far: those of hub models and datasets come only once they are loaded.
+    Each stage of a chain is compared when it runs, and a reward function that stopped the run may have been mended.
     """
-    stored, now = summary["options"], json.loads(to_json(recipe))
+    stored = summary["options"]
+    now = json.loads(to_json(recipe))
     if stored["command"] != now["command"]:
         return [f"it is one of align {stored['command']}"]
     free = {*MAY_CHANGE, *LIMITS, "stages", *summary.get("may_change", ())}
@@ -74,7 +81,7 @@ def differences(summary: Metrics, recipe: Mapping[str, Any], inputs: Mapping[str
 
 
 def same_value(option: str, stored: Any, now: Any) -> bool:
-    """An input on this machine may be spelled in any way. The digest of its content says whether it is the same."""
+    """Whether an option is unchanged. A local input may be spelled in any way, since its digest is compared too."""
     if option not in INPUTS or len(listed(stored)) != len(listed(now)):
         return bool(stored == now)
     return all(
@@ -84,6 +91,6 @@ def same_value(option: str, stored: Any, now: Any) -> bool:
 
 
 def _data_is_known_by_content(recipe: Mapping[str, Any]) -> bool:
-    """A dataset on the hub is known only by its tokens."""
+    """Whether none of the data is on the hub. A dataset there is known only by its tokens."""
     names = [*listed(recipe.get("data")), *listed(recipe.get("eval_data"))]
     return all(name.lower() in ("none", "<rows in python>") or local_path(name) for name in names)

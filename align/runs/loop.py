@@ -1,4 +1,4 @@
-"""The one loop. Every trainer and agent runs on it."""
+"""The training loop, on which every trainer and agent runs."""
 
 import math
 import time
@@ -24,8 +24,9 @@ from align.system.files import drafting
 from align.system.terminal import progress, say
 from align.system.watchdog import watching
 
-SHOWN = ("reward", "kl", "return", "loss", "accuracy")
-REVIEW_SECONDS, REVIEW_COST = 30, 100  # the least time between two looks at a run: in seconds, and in looks
+SHOWN = ("reward", "kl", "return", "loss", "accuracy")  # the metrics beside the progress bar
+REVIEW_SECONDS = 30  # the least time between two reviews, which write the page and print the verdict
+REVIEW_COST = 100  # that time is also at least this many times what the last review took
 
 Kind = TypeVar("Kind", bound=LearnerOptions)
 Review = Callable[[Path, Metrics], list[Metrics]]  # from a folder and its summary to the verdict; it writes the page
@@ -40,7 +41,7 @@ class Learner(Protocol):
     done: int  # steps so far
     steps: int  # steps in all
     eval_every: int
-    floor: float  # with no step that scores this, the starting weights are the best
+    floor: float  # the starting weights stay the best unless some step has at least this validation score
     facts: Metrics  # about its data, for the summary
     inputs: dict[str, str]  # digests of what it loaded, by a name fit for a message
 
@@ -51,13 +52,13 @@ class Learner(Protocol):
     def step(self) -> Metrics: ...
 
     def validate(self) -> Metrics:
-        """On the held-out data that picks the best step. It may be empty.
+        """Return metrics on the validation data, or nothing if there is none.
 
-        That is the last step whose `score` is the highest so far, or within its own `tolerance` of that.
+        The best step is the last one whose `score` is the highest so far, or within its own `tolerance` of that.
         """
 
     def evaluate(self) -> Metrics:
-        """On the rest of the held-out data."""
+        """Return metrics on the rest of the held-out data, which had no part in picking the best step."""
 
     def weights(self) -> dict[str, Tensor]: ...
     def load_weights(self, weights: dict[str, Tensor]) -> None: ...
@@ -67,7 +68,7 @@ class Learner(Protocol):
 
 
 def validation_is_due(learner: Learner, before: int) -> bool:
-    """After a step that began at this count."""
+    """Whether the last step, which began with `before` steps done, reached a multiple of --eval-every."""
     return learner.done // learner.eval_every > before // learner.eval_every
 
 
@@ -79,16 +80,15 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
         return folder.summary
     check_installed(options)
     options = options.model_copy(update=folder.resolved())
-    if (tokens := folder.budget()) is not None:
-        options = options.model_copy(
-            update={"micro_tokens": min(tokens, getattr(options, "micro_tokens", 0) or tokens)}
-        )
+    if (lowered := folder.saved_micro_tokens()) is not None:
+        given = getattr(options, "micro_tokens", None) or lowered
+        options = options.model_copy(update={"micro_tokens": min(given, lowered)})
     try:
         _run(make_learner(options), folder, options, review)  # all bad input is refused before anything is written
     except OverBudget as error:
-        folder.leave_budget(error.tokens)
+        folder.save_micro_tokens(error.tokens)
         raise
-    folder.forget_budget()
+    folder.forget_micro_tokens()
     return folder.summary
 
 
@@ -96,6 +96,7 @@ def _run(learner: Learner, folder: RunFolder, options: LearnerOptions, review: R
     plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
 
     def allow_mending(allowed: bool) -> None:
+        """Note whether the run may resume with a changed reward function, as it may after one failed or hung."""
         folder.report(to_mend=["the content of --reward", "the content of --judge"] if allowed else [])
 
     with folder.claimed(learner.inputs, learner.resolved, data=learner.facts, **plan):
@@ -112,95 +113,119 @@ def _run(learner: Learner, folder: RunFolder, options: LearnerOptions, review: R
             raise
 
 
+def _on_any_process(*conditions: bool) -> list[bool]:
+    """Whether each condition holds on any process. Their clocks and signals differ, but they must act together."""
+    return [any(answers) for answers in zip(*processes.gather(conditions), strict=True)]
+
+
 class _Loop:
     def __init__(self, learner: Learner, folder: RunFolder, options: LearnerOptions, review: Review) -> None:
-        self.learner, self.folder, self.options, self.review = learner, folder, options, processes.on_main(review)
+        self.learner = learner
+        self.folder = folder
+        self.options = options
+        self.review = processes.on_main(review)
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         state, self.progress = self.checkpoints.load()
         folder.trim_logs(self.progress.logs)
         if is_lifted(self.progress.stopped, folder.recipe):
-            self._go_on()
+            self._forget_early_stop()
         if state is not None:
             learner.load_state_dict(state)
             say(f"Resuming {folder.path} from step {learner.done}.")
         elif learner.floor > -math.inf:
             self._keep_as_best(learner.floor)
-        self._told: set[str] = set()
+        self._told: set[str] = set()  # the codes of the findings in the last verdict
 
-    def _go_on(self) -> None:
+    def _forget_early_stop(self) -> None:
         """Forget why the run stopped. A step that was the best for reaching its goal now scores just that goal."""
         if self.progress.best_score == math.inf:
             _, self.progress.best_score = limit_passed(str(self.progress.stopped))
         self.progress.stopped = None
 
     @property
-    def over(self) -> bool:
+    def ended(self) -> bool:
         return self.learner.done >= self.learner.steps or self.progress.stopped is not None
 
     def train(self) -> None:
-        learner, options = self.learner, self.options
-        save_at, review_at = time.monotonic() + 60 * options.checkpoint_minutes, 0.0
+        learner = self.learner
+        options = self.options
+        save_at = time.monotonic() + 60 * options.checkpoint_minutes
+        review_at = 0.0
         with (
             tracking(options) as track,
             stop_requests() as stop,
             progress(options.command, learner.steps, learner.done) as advance,
         ):
-            while not self.over or self.progress.unlogged is not None:
-                try:
-                    metrics = self._step()
-                except RewardInterrupted as error:
-                    self._save()
-                    say(f"{error}\nSaved step {learner.done}. The same command resumes the run, mended or not.")
-                    raise KeyboardInterrupt from error
-                except RewardFailed as error:
-                    self._save()
-                    raise RewardFailed(
-                        f"{error}\nStep {learner.done} is saved. Mend the function, and resume."
-                    ) from error
+            while not self.ended or self.progress.unlogged is not None:
+                metrics = self._step_or_save()
                 track(learner.done, metrics)
                 shown = (f"{name} {metrics[name]:.3g}" for name in SHOWN if metrics.get(name) is not None)
                 advance(learner.done, "  ".join(shown))
-                due = stop.is_set(), (now := time.monotonic()) >= save_at, now >= review_at
-                stopping, saving, reviewing = map(any, zip(*processes.gather(due), strict=True))  # clocks differ
-                if stopping or saving or self.over:
+                now = time.monotonic()
+                stopping, saving, reviewing = _on_any_process(stop.is_set(), now >= save_at, now >= review_at)
+                if stopping or saving or self.ended:
                     self._save()
                     save_at = time.monotonic() + 60 * options.checkpoint_minutes
                 if stopping:
                     say(f"Saved step {learner.done}. The same command resumes the run.")
                     raise KeyboardInterrupt
-                if reviewing and not self.over:
-                    now = time.monotonic()
+                if reviewing and not self.ended:
+                    began = time.monotonic()
                     self._review_live()
-                    review_at = now + max(REVIEW_SECONDS, REVIEW_COST * (time.monotonic() - now))
+                    took = time.monotonic() - began
+                    review_at = began + max(REVIEW_SECONDS, REVIEW_COST * took)
 
     def _save(self) -> None:
         with self._overhead():
             self.progress.logs = self.folder.log_sizes()
             self.checkpoints.save(self.learner.state_dict(), self.progress)
 
+    def _step_or_save(self) -> Metrics:
+        """Take a step. If a reward function fails or is interrupted, save a checkpoint before the run stops."""
+        try:
+            return self._step()
+        except RewardInterrupted as error:
+            self._save()
+            say(f"{error}\nSaved step {self.learner.done}. The same command resumes the run, mended or not.")
+            raise KeyboardInterrupt from error
+        except RewardFailed as error:
+            self._save()
+            message = f"{error}\nStep {self.learner.done} is saved. Mend the function, and resume."
+            raise RewardFailed(message) from error
+
     def _step(self) -> Metrics:
-        learner, before, began = self.learner, self.learner.done, time.perf_counter()
-        if (metrics := self.progress.unlogged) is None:
-            metrics = learner.step()
-            self.progress.seconds += (took := time.perf_counter() - began)
-            self.progress.stopped = metrics.pop("stopped", None)
-            metrics = {"step": learner.done, "seconds": round(took, 4), **metrics}
-        if self.progress.unlogged or self.over or validation_is_due(learner, before):
-            self.progress.unlogged = metrics
-            metrics, self.progress.unlogged = metrics | self._validate(), None
+        """Take a step, validate if that is due, and log. After a failed validation, only that is done again."""
+        before = self.learner.done
+        metrics = self.progress.unlogged or self._timed_step()
+        if self.progress.unlogged or self.ended or validation_is_due(self.learner, before):
+            self.progress.unlogged = metrics  # a checkpoint keeps them, should the validation fail
+            metrics = metrics | self._validate()
+            self.progress.unlogged = None
         self._log_samples(metrics)
         self.folder.log("metrics.jsonl", [metrics])
         return metrics
 
+    def _timed_step(self) -> Metrics:
+        began = time.perf_counter()
+        metrics = self.learner.step()
+        seconds = time.perf_counter() - began
+        self.progress.seconds += seconds
+        self.progress.stopped = metrics.pop("stopped", None)
+        return {"step": self.learner.done, "seconds": round(seconds, 4), **metrics}
+
     def _validate(self) -> Metrics:
-        found = self.learner.validate()
-        self.progress.stopped = found.pop("stopped", self.progress.stopped)
-        if found and (score := found.pop("score")) >= self.progress.best_score - found.pop("tolerance", 0.0):
-            self._keep_as_best(max(score, self.progress.best_score))
-        return {f"eval_{name}": value for name, value in found.items()}
+        metrics = self.learner.validate()
+        self.progress.stopped = metrics.pop("stopped", self.progress.stopped)
+        if metrics:
+            score = metrics.pop("score")
+            tolerance = metrics.pop("tolerance", 0.0)
+            if score >= self.progress.best_score - tolerance:
+                self._keep_as_best(max(score, self.progress.best_score))
+        return {f"eval_{name}": value for name, value in metrics.items()}
 
     def _keep_as_best(self, score: float) -> None:
-        self.progress.best_step, self.progress.best_score = self.learner.done, score
+        self.progress.best_step = self.learner.done
+        self.progress.best_score = score
         with self._overhead():
             self.checkpoints.save_best(self.learner.weights(), self.learner.done)
 
@@ -208,6 +233,7 @@ class _Loop:
         self.folder.log("samples.jsonl", [{"step": self.learner.done} | row for row in metrics.pop("samples", ())])
 
     def _review_live(self) -> None:
+        """Refresh the page, and print the findings that are new."""
         with self._overhead():
             verdict = self.review(self.folder.path, self.folder.summary)
         for finding in verdict:
@@ -216,7 +242,9 @@ class _Loop:
         self._told = {finding["code"] for finding in verdict}
 
     def finish(self) -> None:
-        learner, folder = self.learner, self.folder
+        """Export the best step's weights, evaluate them, and write the summary."""
+        learner = self.learner
+        folder = self.folder
         best = learner.done if self.progress.best_step is None else self.progress.best_step
         with self._overhead():
             if best != learner.done:
@@ -234,7 +262,7 @@ class _Loop:
         folder.summary = processes.gather(folder.summary)[0]
 
     def _export(self) -> None:
-        model, adapter = self.folder.path / "model", self.folder.path / "adapter"
+        model = self.folder.path / "model"
         if not processes.is_main():
             self.learner.export(model)  # it writes nothing, but holds some of the weights
             return
@@ -245,7 +273,7 @@ class _Loop:
             except SafetensorError as error:
                 raise UserError(f"{model} cannot be written: {error}") from error
             if (draft / "adapter").exists():
-                install(draft / "adapter", adapter)
+                install(draft / "adapter", self.folder.path / "adapter")
             install(draft, model)
 
     @contextmanager

@@ -10,7 +10,7 @@ from align.system.watchdog import stop_request
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM ask for a checkpoint at the step's end. A second Ctrl-C stops at once.
+    """Yield an event that Ctrl-C or SIGTERM sets, to ask for a checkpoint. A second Ctrl-C stops at once.
 
     A reward function that keeps the step from ending is broken off with `RewardInterrupted`.
     """

@@ -13,7 +13,8 @@ from pathlib import Path
 from align.system.files import file_digest, flush, remove_empty_folders, replacing, to_json
 from align.system.terminal import say
 
-MANIFEST, CARD = ".align-files.json", "README.md"
+MANIFEST = ".align-files.json"
+CARD = "README.md"
 ENTRY_POINTS = ("config.json", "adapter_config.json", "agent.json")  # nothing loads a folder that has none of these
 
 # Where there is no manifest, as in format 1, these are the names that align writes.
@@ -25,39 +26,40 @@ _USUAL_NAMES = re.compile(
 
 
 def listed_files(folder: Path) -> dict[str, str] | None:
-    """The mark of each file that align wrote, by its path in the folder. None where there is no manifest."""
+    """The digest of each file that align wrote, by its path in the folder. None where there is no manifest."""
     try:
-        marks = dict(json.loads((folder / MANIFEST).read_bytes()))
+        digests = dict(json.loads((folder / MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
     present = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
-    return {name: mark for name, mark in marks.items() if name in present}
+    return {name: digest for name, digest in digests.items() if name in present}
 
 
 def own_files(folder: Path) -> list[Path]:
     """The files that align wrote, and that are still as it left them."""
-    if (marks := listed_files(folder)) is None:
+    if (digests := listed_files(folder)) is None:
         return [file for file in folder.glob("*") if _USUAL_NAMES.fullmatch(file.name) and file.is_file()]
-    return [folder / name for name, mark in marks.items() if _mark(folder / name) == mark]
+    return [folder / name for name, digest in digests.items() if _digest(folder / name) == digest]
 
 
 def is_users(file: Path) -> bool:
     """Whether a file at the top of such a folder exists, and is not align's to replace."""
-    return file.exists() and (listed_files(file.parent) or {}).get(file.name) != _mark(file)
+    return file.exists() and (listed_files(file.parent) or {}).get(file.name) != _digest(file)
 
 
 def add_to_manifest(file: Path) -> None:
     """Count a file at the top of such a folder as align's."""
-    marks = listed_files(file.parent) or _marks(own_files(file.parent), file.parent)
-    _write_manifest(file.parent, marks | {file.name: _mark(file)})
+    digests = listed_files(file.parent) or _digests(own_files(file.parent), file.parent)
+    _write_manifest(file.parent, digests | {file.name: _digest(file)})
 
 
 def is_complete(folder: Path) -> bool:
+    """Whether the folder has an entry point, which is the last file to be installed."""
     return any((folder / name).is_file() for name in ENTRY_POINTS)
 
 
 def remove_own_files(folder: Path) -> None:
-    """The entry point goes first, so that what a kill leaves is not taken for a model."""
+    """Delete align's files. The entry point goes first, so that what a kill leaves is not taken for a model."""
     if not folder.is_dir():
         return
     for file in sorted(own_files(folder), key=lambda file: file.name not in ENTRY_POINTS):
@@ -79,13 +81,13 @@ def install(draft: Path, folder: Path) -> None:
     files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file.name in ENTRY_POINTS)
     for file in files:
         flush(file)
-    marks = _marks(files, draft)
+    digests = _digests(files, draft)
     remove_own_files(folder)
     folder.mkdir(exist_ok=True)
-    for name in marks:
+    for name in digests:
         _set_aside(folder / name)
-    _write_manifest(folder, marks)
-    for name in marks:
+    _write_manifest(folder, digests)
+    for name in digests:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(draft / name, folder / name)
 
@@ -99,14 +101,14 @@ def _set_aside(file: Path) -> None:
         say(f"{file} was not as align wrote it, and is kept as {free.name}.")
 
 
-def _marks(files: Iterable[Path], folder: Path) -> dict[str, str]:
-    return {file.relative_to(folder).as_posix(): _mark(file) for file in files}
+def _digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
+    return {file.relative_to(folder).as_posix(): _digest(file) for file in files}
 
 
-def _mark(file: Path) -> str:
+def _digest(file: Path) -> str:
     return file_digest(file).hex()
 
 
-def _write_manifest(folder: Path, marks: dict[str, str]) -> None:
+def _write_manifest(folder: Path, digests: dict[str, str]) -> None:
     with replacing(folder / MANIFEST) as draft:
-        draft.write_text(to_json(marks, indent=2), encoding="utf-8")
+        draft.write_text(to_json(digests, indent=2), encoding="utf-8")

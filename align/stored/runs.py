@@ -23,7 +23,7 @@ def is_agent(run: str) -> bool:
 
 
 def read_log(path: Path) -> Iterator[Metrics]:
-    """A last line that is still being written, or that a kill cut short, is not read."""
+    """Yield a log's lines, but for a last one that is still being written or that a kill cut short."""
     if path.exists():
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):

@@ -34,13 +34,8 @@ def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
     from peft.tuners.lora import LoraLayer
 
     stock = trunk.stock
-    known = adapter_configs(trunk)
-    if known:
-        targets = next(iter(known.values())).target_modules
-    else:
-        inside = stock.base_model.named_modules()
-        linear = {path for path, module in inside if isinstance(module, nn.Linear | Conv1D) and "pooler" not in path}
-        targets = {".".join(part for part in path.split(".")[-2:] if not part.isdecimal()) for path in linear}
+    earlier = next(iter(adapter_configs(trunk).values()), None)
+    targets = _linear_layer_names(stock) if earlier is None else earlier.target_modules
     with warnings.catch_warnings(action="ignore"):  # of Conv1D's transposed weights, and of a second adapter
         try:
             peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=ALPHA, target_modules=targets), stock, name)
@@ -51,6 +46,13 @@ def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
         for layer in trunk.adapted:
             round_once(layer)
     trunk.activate(name)
+
+
+def _linear_layer_names(stock: Any) -> set[str]:
+    """The endings, such as `self_attn.q_proj`, by which peft is to know the linear layers below the head."""
+    modules = stock.base_model.named_modules()
+    paths = [path for path, module in modules if isinstance(module, nn.Linear | Conv1D) and "pooler" not in path]
+    return {".".join(part for part in path.split(".")[-2:] if not part.isdecimal()) for path in paths}
 
 
 def adapter_weights(trunk: Trunk, name: str) -> dict[str, Tensor]:
