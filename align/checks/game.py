@@ -25,20 +25,23 @@ BETA = 1.0
 
 
 def reward(tokens: list[str]) -> float:
-    """Depends on which tokens come, on their order and on the reply's length."""
-    return (
-        tokens.count("a") * 0.5
-        + (tokens[:2] == ["c", "b"]) * 1.5
-        - (tokens[-1] == "b") * 0.5
-        + (len(tokens) == 2) * 0.5
-    )
+    """Return a reward that depends on which tokens come, on their order and on the reply's length."""
+    total = 0.5 * tokens.count("a")
+    if tokens[:2] == ["c", "b"]:
+        total += 1.5
+    if tokens[-1] == "b":
+        total -= 0.5
+    if len(tokens) == 2:
+        total += 0.5
+    return total
 
 
 class TokenGame:
     """Writes a random one-layer Llama to `folder`. Exact figures come from stock Transformers, not our engine."""
 
     def __init__(self, folder: Path, seed: int = 0) -> None:
-        self.folder, self.seed = folder, seed
+        self.folder = folder
+        self.seed = seed
         config = transformers.LlamaConfig(
             vocab_size=len(WORDS),
             hidden_size=32,
@@ -61,7 +64,7 @@ class TokenGame:
         self.replies = sorted({reply[: reply.index(END) + 1] if END in reply else reply for reply in full})
 
     def options(self) -> dict[str, Any]:
-        """PPO settings under which it is solved in a few seconds."""
+        """Return PPO options under which the game is solved in a few seconds."""
         return {
             "model": self.folder / "start",
             "data": [{"prompt": " ".join(WORDS[token] for token in PROMPT)}],
@@ -84,8 +87,9 @@ class TokenGame:
         return [reward([WORDS[token] for token in reply]) for reply in self.replies]
 
     def distance(self, trainer: Trainer) -> float:
-        """The total variation between the trainer's policy and the best one, for the reward as it scales that."""
-        rewards = torch.tensor(self.rewards()) / (trainer.collector.scale if isinstance(trainer, OnlineTrainer) else 1)
+        """Return the total variation between the trainer's policy and the best one for its scaled reward."""
+        scale = trainer.collector.scale if isinstance(trainer, OnlineTrainer) else 1.0
+        rewards = torch.tensor(self.rewards()) / scale
         best = (self.logp(self.load("start")) + rewards / BETA).softmax(0)
         trainer.export(self.folder / "trained")
         return float((self.logp(self.load("trained")).exp() - best).abs().sum() / 2)
@@ -95,7 +99,9 @@ class TokenGame:
             return transformers.AutoModelForCausalLM.from_pretrained(self.folder / name).requires_grad_(False)
 
     def logp(self, model: Any) -> torch.Tensor:
-        """Of every reply."""
+        """Return the log-probability of every possible reply under a stock Transformers model."""
         ids = torch.tensor([[*PROMPT, *reply, *[END] * (LENGTH - len(reply))] for reply in self.replies])
-        logp = model(ids).logits[:, len(PROMPT) - 1 : -1].log_softmax(-1).gather(2, ids[:, len(PROMPT) :, None])[..., 0]
-        return (logp * (torch.arange(LENGTH) < torch.tensor([[len(reply)] for reply in self.replies]))).sum(1)
+        logits = model(ids).logits[:, len(PROMPT) - 1 : -1]
+        logp = logits.log_softmax(-1).gather(2, ids[:, len(PROMPT) :, None])[..., 0]
+        padding = torch.arange(LENGTH) >= torch.tensor([[len(reply)] for reply in self.replies])
+        return logp.masked_fill(padding, 0.0).sum(1)

@@ -39,27 +39,26 @@ def _train(learner: Any) -> Any:
         raise AssertionError(f"training stopped: {error}") from error
 
 
-def _shortfall(given: dict[str, Any], **options: Any) -> tuple[float, float]:
-    """The exact value of PPO's sampled policy from the start, and the best possible one."""
+def _trained_and_best_value(given: dict[str, Any], **options: Any) -> tuple[float, float]:
+    """Train PPO. Return the exact value of the start under its policy, and under the best policy."""
     agent = _train(make_agent(resolve(AgentOptions, {"algorithm": "ppo"} | FAST | options | _functions(given))))
     mdp = MDP.of(agent.envs.envs[0], agent.options.gamma)
     with torch.no_grad():
         policy = agent.network.policy(torch.eye(len(mdp.start))).probs.double().numpy()
-    return float(mdp.start @ mdp.values(policy / np.sum(policy, 1, keepdims=True))), float(
-        mdp.start @ mdp.value_iteration()
-    )
+    values = mdp.values(policy / np.sum(policy, 1, keepdims=True))
+    return float(mdp.start @ values), float(mdp.start @ mdp.value_iteration())
 
 
 def bandit(**given: Any) -> str:
     """PPO settles on the better of two noisy arms."""
-    share, _ = _shortfall(given, env="Bandit", steps=6144, learning_rate=0.01)  # the arms pay 0 and 1
+    share, _ = _trained_and_best_value(given, env="Bandit", steps=6144, learning_rate=0.01)  # the arms pay 0 and 1
     require(share >= 0.98, f"the better arm is pulled {share:.1%} of the time, not 98% or more")
     return f"the better arm is pulled {share:.1%} of the time"
 
 
 def gridworld(**given: Any) -> str:
     """PPO's policy comes within 2% of the value that value iteration finds."""
-    value, best = _shortfall(given, env="GridWorld", steps=10_240, learning_rate=3e-3)
+    value, best = _trained_and_best_value(given, env="GridWorld", steps=10_240, learning_rate=3e-3)
     figures = f"the start is worth {value:.3f} under the policy, and {best:.3f} at best"
     require(best - value <= 0.02 * abs(best), figures)
     return figures
@@ -83,6 +82,7 @@ def cartpole(**given: Any) -> str:
     """PPO balances CartPole-v1, for a mean return of 475 over 100 episodes, within 100,000 steps."""
     options = {"algorithm": "ppo", "env": "CartPole-v1", "stop_at": 495, "eval_every": 5000} | _functions(given)
     agent = _train(make_agent(resolve(AgentOptions, options)))
-    figures = f"the mean return is {(mean := agent.evaluate()['return']):.0f} after {agent.done:,} steps"
+    mean = agent.evaluate()["return"]
+    figures = f"the mean return is {mean:.0f} after {agent.done:,} steps"
     require(mean >= 475, f"{figures}, not 475 or more")
     return figures

@@ -2,6 +2,6 @@
 
 
 def require(holds: object, failure: str) -> None:
-    """Unlike `assert`, this also runs under `python -O`."""
+    """Raise `AssertionError` unless the property holds. Unlike `assert`, this also runs under `python -O`."""
     if not holds:
         raise AssertionError(failure)

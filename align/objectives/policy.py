@@ -71,8 +71,10 @@ class Objective:
 
     def advantages(self, episodes: rl.Episodes, groups: Tensor) -> Tensor:
         """Return the final advantages of PPO, whose own are whitened GAE."""
+        if self._advantage is not None:
+            return self._user_advantages(self._advantage, episodes, groups)
         advantages, _ = episodes.gae(self.gamma, self.lam)
-        return self.final_advantages(rl.whiten(advantages, episodes.mask), episodes, groups)
+        return rl.whiten(advantages, episodes.mask)
 
     def loss(self, batch: PolicyBatch) -> Tensor:
         """Return the final loss of PPO, whose own is the clipped surrogate."""

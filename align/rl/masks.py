@@ -1,4 +1,4 @@
-"""Finding one's way among the steps that count, where a mask may have gaps.
+"""Finding and moving the steps that count, where a mask may have gaps.
 
 In a conversation, a gap is what a user, a tool or an environment wrote between two of the model's turns.
 """
@@ -9,11 +9,6 @@ from torch import Tensor
 
 Steps = Float[Tensor, "*batch time"]
 Mask = Bool[Tensor, "*batch time"]
-
-
-def has_gaps(mask: Mask) -> bool:
-    """Return whether some step that counts comes after one that does not."""
-    return bool((mask[..., 1:] > mask[..., :-1]).any())
 
 
 def first_steps(mask: Mask) -> Mask:

@@ -9,7 +9,7 @@ Steps outside a mask are stepped over: they earn nothing, discount nothing and e
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from align.rl.masks import closed_up, has_gaps, move_steps
+from align.rl.masks import closed_up, move_steps
 
 Steps = Float[Tensor, "*batch time"]
 Flags = Bool[Tensor, "*batch time"]
@@ -57,14 +57,10 @@ def gae(
     """
     errors = td_error(rewards, values, next_values, terminated, gamma)
     ends = terminated | truncated
-    if mask is None:
+    if mask is None or mask.all():
         advantages = discounted_returns(errors, ends, gamma * lam)
         return advantages, advantages + values
-    outside = ~mask
-    if has_gaps(mask):
-        closed = closed_up(mask)
-        sums = discounted_returns(move_steps(errors, mask, closed), move_steps(ends, mask, closed), gamma * lam)
-        advantages = move_steps(sums, closed, mask)
-    else:
-        advantages = discounted_returns(errors.masked_fill(outside, 0.0), ends, gamma * lam)
-    return advantages, (advantages + values).masked_fill(outside, 0.0)
+    closed = closed_up(mask)
+    sums = discounted_returns(move_steps(errors, mask, closed), move_steps(ends, mask, closed), gamma * lam)
+    advantages = move_steps(sums, closed, mask)
+    return advantages, (advantages + values).masked_fill(~mask, 0.0)

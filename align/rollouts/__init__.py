@@ -1,1 +1,1 @@
-"""Sampling replies from a policy, and collecting them with their scores for training."""
+"""Sampling episodes from a policy, and collecting them with their scores for training. Start at `episodes`."""

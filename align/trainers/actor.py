@@ -47,14 +47,14 @@ class ActorLoop:
             old_logp = torch.zeros_like(self.rollout.ref_logp)
             if other_rows := rows_outside(self.rollout, first):
                 old_logp[other_rows] = infer_on(self.optimiser.model, self.rollout, other_rows, "logp").logp
-            updates = [self._update(first, old_logp=None, is_first=True)]
+            updates = [self._update(first, old_logp=None)]
             old_logp[first] = updates[0].outputs.logp
         else:
-            updates = [self._update(first, old_logp, is_first=True)]
+            updates = [self._update(first, old_logp)]
         for minibatch in later:
             if updates[-1].outcome == "called off":
                 break
-            updates.append(self._update(minibatch, old_logp, is_first=False))
+            updates.append(self._update(minibatch, old_logp, check_kl=True))
 
         applied = sum(update.outcome == "applied" for update in updates)
         update_kl, share = 0.0, 1.0
@@ -71,7 +71,9 @@ class ActorLoop:
         }
         return ActorUpdate(old_logp, self.advantages, metrics)
 
-    def _update(self, minibatch: Rows, old_logp: Tensor | None, is_first: bool) -> lm.Update:
+    def _update(self, minibatch: Rows, old_logp: Tensor | None, check_kl: bool = False) -> lm.Update:
+        """Without `old_logp`, the policy has not moved yet, so those that it gives now are the old ones."""
+
         def loss(outputs: lm.Outputs, rows: Rows) -> Tensor:
             batch = PolicyBatch(
                 logp=outputs.logp,
@@ -89,9 +91,9 @@ class ActorLoop:
         def allowed(outputs: lm.Outputs) -> bool:
             if not self.has_signal:
                 return False
-            if is_first or old_logp is None:  # the policy has not moved yet
-                return True
-            return update_size.update_kl(old_logp[minibatch], outputs) <= self.max_update_kl  # clipping is no bound
+            if check_kl and old_logp is not None:  # clipping alone does not bound how far the policy moves
+                return update_size.update_kl(old_logp[minibatch], outputs) <= self.max_update_kl
+            return True
 
         wanted: lm.Wanted = "logp and entropy" if self.needs_entropy else "logp"
         return update_on(self.optimiser, self.rollout, minibatch, wanted, loss, allowed)
