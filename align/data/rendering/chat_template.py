@@ -90,6 +90,8 @@ class ChatTemplate:
             return getattr(owner, name) if type(owner) is LoopContext and name in _COUNTERS else guarded(owner, name)
 
         sandbox.getattr = attribute
-        render = sandbox.from_string(self.source).render
+        template = sandbox.from_string(self.source)
         names = {"tools": None, "documents": None, **self.tokenizer.special_tokens_map, **self.variables}
-        return lambda **conversation: render(names, **conversation)
+        # Jinja copies the globals for each rendering, which is far quicker from a dictionary than from its ChainMap.
+        template.globals = {**template.globals, **names}
+        return template.render
