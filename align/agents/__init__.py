@@ -38,6 +38,7 @@ ALGORITHMS: dict[str, type[Agent[Any]]] = {
     "td3": TD3,
     "sac": SAC,
 }
+OPTIONS_NOT_LOADED = ("command", "loss", "advantage")
 
 
 def make_agent(options: AgentOptions) -> Agent[Any]:
@@ -45,7 +46,7 @@ def make_agent(options: AgentOptions) -> Agent[Any]:
 
 
 def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
-    """A trained agent from its run folder, on the CPU. The functions that it was trained with are not loaded."""
+    """Load a trained agent from its run folder onto the CPU, without the user's functions that it was trained with."""
     run = stage_of_chain(os.fspath(run))
     folder = Path(run) / "model" if (Path(run) / "model").is_dir() else Path(run)
     if not (folder / "agent.json").is_file():
@@ -53,9 +54,7 @@ def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
     try:
         saved = json.loads((folder / "agent.json").read_bytes())
         refuse_newer_format(run, saved["format"], FORMAT)
-        options = {
-            name: value for name, value in saved["options"].items() if name not in ("command", "loss", "advantage")
-        }
+        options = {name: value for name, value in saved["options"].items() if name not in OPTIONS_NOT_LOADED}
         if ":" in options["env"] and "env" not in changes:
             raise UserError(f"Its environment would import a module. If you trust that: --env {options['env']}")
         agent = make_agent(resolve(AgentOptions, options | {"device": "cpu", "tuned": False} | changes))

@@ -10,8 +10,8 @@ class A2C(OnPolicyAgent[A2COptions]):
     def learn(self) -> Metrics:
         options = self.options
         rollout = self.collect(options.horizon)
-        advantages, returns = map(rollout.flat, rollout.episodes.gae(options.gamma, options.lam))
+        advantages, returns = rollout.gae(options.gamma, options.lam)
         policy, values = self.network(rollout.observations)
-        losses = self.policy_gradient_loss(policy, rollout.actions, advantages)
-        losses = losses + options.value_coef * rl.value_loss(values, returns)
-        return {"loss": self.descent.minimise(losses.mean(), self.share)}
+        policy_loss = self.policy_gradient_loss(policy, rollout.actions, advantages)
+        loss = policy_loss + options.value_coef * rl.value_loss(values, returns)
+        return {"loss": self.optimiser.minimise(loss.mean(), self.rate_factor)}

@@ -12,7 +12,6 @@ class ActorCritic(OnPolicyAgent[ActorCriticOptions]):
         step = rollout.episodes
         targets = rollout.flat(rl.td_target(step.rewards, step.next_values, step.terminated, self.options.gamma))
         policy, values = self.network(rollout.observations)
-        losses = self.policy_gradient_loss(policy, rollout.actions, targets - values.detach()) + rl.value_loss(
-            values, targets
-        )
-        return {"loss": self.descent.minimise(losses.mean(), self.share)}
+        td_errors = targets - values.detach()
+        loss = self.policy_gradient_loss(policy, rollout.actions, td_errors) + rl.value_loss(values, targets)
+        return {"loss": self.optimiser.minimise(loss.mean(), self.rate_factor)}

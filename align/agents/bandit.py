@@ -15,7 +15,7 @@ class EpsilonGreedy(Agent[BanditOptions]):
     pulls: Tensor
 
     def build(self) -> None:
-        if self.spaces.table != [1]:
+        if self.spaces.table_shape != [1]:
             raise UserError(f"A bandit has one state, and {self.options.env} has more. Try q-learning or dqn.")
         self.register_buffer("means", torch.zeros(self.spaces.actions))
         self.register_buffer("pulls", torch.zeros(self.spaces.actions))
@@ -23,7 +23,8 @@ class EpsilonGreedy(Agent[BanditOptions]):
     def learn(self) -> Metrics:
         exploring = self.random.random() < self.options.epsilon
         arm = int(self.random.integers(len(self.means)) if exploring else self.means.argmax())
-        error = float(self.interact(np.array([arm])).rewards[0]) - self.means[arm]
+        reward = float(self.interact(np.array([arm])).rewards[0])
+        error = reward - self.means[arm]
         self.pulls[arm] += 1
         self.means[arm] += error / self.pulls[arm]
         return {"loss": float(error.square() / 2)}

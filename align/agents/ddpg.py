@@ -9,31 +9,32 @@ import torch
 from torch import Tensor, nn
 
 from align import rl
-from align.agents.parts.descent import Descent
 from align.agents.parts.environments import Transitions
-from align.agents.parts.networks import Critics, follow, target_of, trunk
+from align.agents.parts.networks import Critics, TargetUpdate, frozen_copy, relu_network
 from align.agents.parts.off_policy import OffPolicyAgent
+from align.agents.parts.optimiser import Optimiser
 from align.options.agents import DDPGOptions
 
-Kind = TypeVar("Kind", bound=DDPGOptions)
+Options = TypeVar("Options", bound=DDPGOptions)
 
 
-class DDPG(OffPolicyAgent[Kind]):
+class DDPG(OffPolicyAgent[Options]):
     critic_count = 1
 
     def build(self) -> None:
         options, spaces = self.options, self.spaces
-        self.actor = trunk(spaces.shape, options.hidden, nn.ReLU).extend(
-            [nn.Linear(options.hidden[-1], spaces.actions), nn.Tanh()]
-        )
+        self.actor = relu_network(spaces.shape, options.hidden, spaces.actions).append(nn.Tanh())
         self.critics = Critics(self.critic_count, spaces.shape, spaces.actions, options.hidden)
-        self.target_actor, self.target_critics = target_of(self.actor), target_of(self.critics)
-        self.actor_descent = Descent(self.actor.parameters(), options)
-        self.critic_descent = Descent(self.critics.parameters(), options)
+        self.target_actor = frozen_copy(self.actor)
+        self.target_critics = frozen_copy(self.critics)
+        self.update_targets = TargetUpdate([self.target_actor, self.target_critics], [self.actor, self.critics])
+        self.actor_optimiser = Optimiser(self.actor.parameters(), options)
+        self.critic_optimiser = Optimiser(self.critics.parameters(), options)
 
     def explore(self, observations: Tensor) -> Any:
         actions = self.actor(observations)
-        return (actions + self.options.noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
+        noise = self.options.noise * torch.randn_like(actions)
+        return (actions + noise).clamp(-1, 1).cpu().numpy()
 
     def update(self, batch: Transitions) -> float:
         loss = self.update_critics(batch, self.target_actor(batch.next_observations))
@@ -41,17 +42,17 @@ class DDPG(OffPolicyAgent[Kind]):
         return loss
 
     def update_critics(self, batch: Transitions, next_actions: Tensor) -> float:
-        following = self.target_critics(batch.next_observations, next_actions).amin(0)
-        targets = rl.td_target(batch.rewards, following, batch.terminated, self.options.gamma)
-        return self.critic_descent.minimise(self.critics.loss(batch.observations, batch.actions, targets), self.share)
+        next_values = self.target_critics(batch.next_observations, next_actions).amin(0)
+        targets = rl.td_target(batch.rewards, next_values, batch.terminated, self.options.gamma)
+        loss = self.critics.loss(batch.observations, batch.actions, targets)
+        return self.critic_optimiser.minimise(loss, self.rate_factor)
 
     def update_actor(self, batch: Transitions) -> None:
-        self.actor_descent.minimise(-self.values(batch.observations).mean(), self.share)
-        follow(self.target_actor, self.actor, self.options.tau)
-        follow(self.target_critics, self.critics, self.options.tau)
+        self.actor_optimiser.minimise(-self.values(batch.observations).mean(), self.rate_factor)
+        self.update_targets(self.options.tau)
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.actor(observations)
 
     def values(self, observations: Tensor) -> Tensor:
-        return self.critics(observations, self.actor(observations), first=1, held=True)[0]
+        return self.critics.frozen(observations, self.actor(observations), count=1)[0]

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from align import rl
-from align.agents.parts.descent import Descent
 from align.agents.parts.environments import Transitions
-from align.agents.parts.networks import follow, target_of, trunk
+from align.agents.parts.networks import TargetUpdate, frozen_copy, relu_network
 from align.agents.parts.off_policy import OffPolicyAgent, epsilon
+from align.agents.parts.optimiser import Optimiser
 from align.options.agents import DQNOptions
 
 
 class Dueling(nn.Module):
-    """Q = V + A - mean A, from outputs that hold V first."""
+    """Computes Q = V + A - mean A, from outputs that hold the value V and then the advantages A."""
 
     def forward(self, outputs: Tensor) -> Tensor:
         value, advantages = outputs[:, :1], outputs[:, 1:]
@@ -27,12 +27,14 @@ class Dueling(nn.Module):
 
 class DQN(OffPolicyAgent[DQNOptions]):
     def build(self) -> None:
-        options = self.options
-        self.q = trunk(self.spaces.shape, options.hidden, nn.ReLU)
-        self.q.append(nn.Linear(options.hidden[-1], self.spaces.actions + options.dueling))
+        options, spaces = self.options, self.spaces
         if options.dueling:
-            self.q.append(Dueling())
-        self.target, self.descent = target_of(self.q), Descent(self.q.parameters(), options)
+            self.q = relu_network(spaces.shape, options.hidden, 1 + spaces.actions).append(Dueling())
+        else:
+            self.q = relu_network(spaces.shape, options.hidden, spaces.actions)
+        self.target = frozen_copy(self.q)
+        self.update_target = TargetUpdate([self.target], [self.q])
+        self.optimiser = Optimiser(self.q.parameters(), options)
 
     def explore(self, observations: Tensor) -> Any:
         exploring = self.random.random() < epsilon(self.options, self.done / self.options.steps)
@@ -40,18 +42,19 @@ class DQN(OffPolicyAgent[DQNOptions]):
 
     def after_step(self) -> None:
         if self.done % self.options.target_every == 0:
-            follow(self.target, self.q)
+            self.update_target(tau=1.0)
 
     @torch.no_grad()
     def targets(self, batch: Transitions) -> Tensor:
-        following = self.target(batch.next_observations)
-        # The largest of noisy estimates is too large. Double lets one network choose and the other judge.
-        choices = (self.q(batch.next_observations) if self.options.double else following).argmax(1, keepdim=True)
-        return rl.td_target(batch.rewards, following.gather(1, choices)[:, 0], batch.terminated, self.options.gamma)
+        target_q = self.target(batch.next_observations)
+        # The largest of noisy estimates is too large. In Double DQN one network chooses, and the other evaluates.
+        choosing_q = self.q(batch.next_observations) if self.options.double else target_q
+        next_values = target_q.gather(1, choosing_q.argmax(1, keepdim=True))[:, 0]
+        return rl.td_target(batch.rewards, next_values, batch.terminated, self.options.gamma)
 
     def update(self, batch: Transitions) -> float:
-        taken = self.q(batch.observations).gather(1, batch.actions[:, None])[:, 0]
-        return self.descent.minimise(F.huber_loss(taken, self.targets(batch)), self.share)
+        q_values = self.q(batch.observations).gather(1, batch.actions[:, None])[:, 0]
+        return self.optimiser.minimise(F.huber_loss(q_values, self.targets(batch)), self.rate_factor)
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.q(observations).argmax(1)

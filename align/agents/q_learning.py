@@ -7,7 +7,7 @@ from torch import Tensor
 
 from align import rl
 from align.agents.parts.agent import Agent
-from align.agents.parts.off_policy import LONGEST_STRETCH, epsilon
+from align.agents.parts.off_policy import MAX_STEPS_PER_LOG, epsilon
 from align.errors import UserError
 from align.options.agents import QLearningOptions
 from align.records import Metrics
@@ -17,32 +17,36 @@ class QLearning(Agent[QLearningOptions]):
     q: Tensor
 
     def build(self) -> None:
-        if self.spaces.table is None:
+        if self.spaces.table_shape is None:
             raise UserError(
                 f"A table needs numbered states, and {self.options.env} has {self.spaces.observation}. Try dqn."
             )
-        self.register_buffer("q", torch.zeros(*self.spaces.table, self.spaces.actions))
+        self.register_buffer("q", torch.zeros(*self.spaces.table_shape, self.spaces.actions))
 
     def states(self, observations: Tensor) -> tuple[Tensor, ...]:
-        """The table's index for each of these one-hot observations."""
-        return tuple(part.argmax(1) for part in observations.split(self.spaces.table, 1))
+        """Return the table's index for each of these one-hot observations."""
+        return tuple(part.argmax(1) for part in observations.split(self.spaces.table_shape, 1))
 
     def learn(self) -> Metrics:
-        """One episode."""
-        options, errors, end = self.options, [], min(self.done + LONGEST_STRETCH, self.steps)
+        """Play one episode, and update the table after each of its steps."""
+        options = self.options
+        losses = []
+        end = min(self.done + MAX_STEPS_PER_LOG, self.steps)
         while self.done < end and not self.envs.finished:
-            row = self.q[tuple(map(int, self.states(self.tensor(self.envs.observations))))]
+            state = self.states(self.tensor(self.envs.observations))
+            q_values = self.q[tuple(map(int, state))]  # a view, through which the table is updated
             rate = options.learning_rate * self.schedule.share(self.done)
-            exploring = self.random.random() < epsilon(options, self.done / options.steps)
-            action = self.random.integers(len(row), size=1) if exploring else row.argmax(0, keepdim=True).cpu().numpy()
+            if self.random.random() < epsilon(options, self.done / options.steps):
+                action = self.random.integers(len(q_values), size=1)
+            else:
+                action = q_values.argmax(0, keepdim=True).cpu().numpy()
             step = self.interact(action)
-            following = self.values(self.tensor(step.next_observations))
-            error = rl.td_error(
-                self.tensor(step.rewards), row[action], following, self.tensor(step.terminated), options.gamma
-            )
-            row[action] += rate * error
-            errors.append(float(error) ** 2 / 2)
-        return {"loss": statistics.fmean(errors), "epsilon": epsilon(options, self.done / options.steps)}
+            next_value = self.values(self.tensor(step.next_observations))
+            reward, terminated = self.tensor(step.rewards), self.tensor(step.terminated)
+            error = rl.td_error(reward, q_values[action], next_value, terminated, options.gamma)
+            q_values[action] += rate * error
+            losses.append(float(error) ** 2 / 2)
+        return {"loss": statistics.fmean(losses), "epsilon": epsilon(options, self.done / options.steps)}
 
     def best_actions(self, observations: Tensor) -> Tensor:
         return self.q[self.states(observations)].argmax(1)

@@ -14,15 +14,15 @@ from align.records import Metrics
 
 class Reinforce(OnPolicyAgent[ReinforceOptions]):
     def learn(self) -> Metrics:
-        return {"loss": self.descent.minimise(self.loss(self.collect(horizon=None)), self.share)}
+        rollout = self.collect(horizon=None)
+        return {"loss": self.optimiser.minimise(self.loss(rollout), self.rate_factor)}
 
     def loss(self, rollout: Rollout) -> Tensor:
         episodes = rollout.episodes
-        returns = rollout.flat(
-            rl.discounted_returns(episodes.rewards, episodes.terminated | episodes.truncated, self.options.gamma)
-        )
+        ended = episodes.terminated | episodes.truncated
+        returns = rollout.flat(rl.discounted_returns(episodes.rewards, ended, self.options.gamma))
         policy, values = self.network(rollout.observations)
-        weights = returns - values.detach() if self.options.baseline else returns
+        advantages = returns - values.detach() if self.options.baseline else returns
         # Without a baseline the critic still learns, so that its values can be drawn, but it steers nothing.
-        losses = self.policy_gradient_loss(policy, rollout.actions, weights) + rl.value_loss(values, returns)
+        losses = self.policy_gradient_loss(policy, rollout.actions, advantages) + rl.value_loss(values, returns)
         return losses.sum() / len(episodes.mask)  # dividing by the steps, which the policy decides, would bias it

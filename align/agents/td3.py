@@ -1,6 +1,6 @@
-"""TD3 (Fujimoto et al. 2018): DDPG with three cures for a critic that overrates.
+"""TD3 (Fujimoto et al. 2018): DDPG with three cures for overestimated Q-values.
 
-The target takes the lower of two critics, its actions are blurred with noise, and the actor is updated less often.
+The target takes the lower of two critics, its actions are smoothed with noise, and the actor is updated less often.
 """
 
 import torch
@@ -27,5 +27,7 @@ class TD3(DDPG[TD3Options]):
         return loss
 
     def target_actions(self, observations: Tensor) -> Tensor:
-        actions, bound = self.target_actor(observations), self.options.target_noise_clip
-        return (actions + (self.options.target_noise * torch.randn_like(actions)).clamp(-bound, bound)).clamp(-1, 1)
+        actions = self.target_actor(observations)
+        bound = self.options.target_noise_clip
+        noise = (self.options.target_noise * torch.randn_like(actions)).clamp(-bound, bound)
+        return (actions + noise).clamp(-1, 1)

@@ -3,8 +3,10 @@
 import copy
 import inspect
 import sys
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,21 +16,24 @@ from align.system.terminal import printing_to_stderr
 
 BUILT_IN = "builtin:"
 
+# The modules that users' files have given within `executing_files_once`, by each file's path and contents.
+_executed: ContextVar[dict[tuple[Path, bytes], ModuleType] | None] = ContextVar("executed", default=None)
+
 
 def function_file(name: str) -> Path | None:
-    """The file in `file.py:function`, or None for any other name. The last colon counts: a drive letter has one too."""
-    file = name.rpartition(":")[0]
+    """Return the file in `file.py:function`, or None for any other name."""
+    file = name.rpartition(":")[0]  # the last colon, because a drive letter has one too
     return Path(file).expanduser() if file.lower().endswith(".py") else None
 
 
 def names_a_function(name: Any) -> bool:
-    """Or is one, or is meant to: a bare file gets a better message as a function than as a model."""
+    """Return whether this is a function or the name of one. A bare `file.py` counts, so as to get the right error."""
     lowered = str(name).lower()
     return callable(name) or bool(function_file(lowered)) or lowered.endswith(".py") or lowered.startswith(BUILT_IN)
 
 
 def is_own_code(reward: Any) -> bool:
-    """A user's function, or what stands for one in a run's summary."""
+    """Return whether this is a user's function, or what stands for one in a run's summary."""
     name = str(reward)
     return name.endswith("in Python>") or (names_a_function(reward) and not name.lower().startswith(BUILT_IN))
 
@@ -42,25 +47,66 @@ def exit_as_error() -> Iterator[None]:
         raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
 
+@contextmanager
+def executing_files_once() -> Iterator[None]:
+    """Within this block each user's file is executed once, unless it changes, so that its functions share state.
+
+    A block inside another joins the outer one. The next block starts afresh, so no run inherits an earlier one's state.
+    """
+    if _executed.get() is not None:
+        yield
+        return
+    token = _executed.set({})
+    try:
+        yield
+    finally:
+        _executed.reset(token)
+
+
 def load_function(name: str) -> Callable[..., Any]:
-    file, wanted = function_file(name), name.rpartition(":")[2]
+    """Return the function that `file.py:function` names."""
+    file = function_file(name)
     if file is None:
         raise UserError(f"{name}: name a function as file.py:function.")
+    namespace = vars(_load_module(file))
+    function_name = name.rpartition(":")[2]
+    if not callable(namespace.get(function_name)):
+        raise UserError(f"{file} has no function {function_name}.{suggest(function_name, namespace)}")
+    return namespace[function_name]
+
+
+def _load_module(file: Path) -> ModuleType:
     if not file.is_file():
         raise UserError(f"{file}: no such file.")
-    sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
-    module = ModuleType(f"align_user_{file.stem}")
-    module.__file__, namespace = str(file), vars(module)
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+    executed = _executed.get()
+    if executed is None:
+        return _execute(file, source)
+    key = (file.resolve(), source)
+    if key not in executed:
+        executed[key] = _execute(file, source)
+    return executed[key]
+
+
+def _execute(file: Path, source: bytes) -> ModuleType:
+    path = file.resolve()
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+    # pickle and dataclasses look a module up by its name, so two files called rewards.py need different ones.
+    module = ModuleType(f"align_user_{file.stem}_{zlib.crc32(bytes(path)):08x}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
     # Python's exit closes the files of a module that is still alive. Of one that is garbage, it drops what they buffer.
-    sys.modules[module.__name__] = namespace["__self__"] = module
+    vars(module)["__self__"] = module
     try:
         with printing_to_stderr, exit_as_error():
-            exec(compile(file.read_bytes(), str(file), "exec"), namespace)
+            exec(compile(source, str(file), "exec"), vars(module))
     except Exception as error:
         raise UserError(f"{file} failed to load: {type(error).__name__}: {error}") from error
-    if not callable(namespace.get(wanted)):
-        raise UserError(f"{file} has no function {wanted}.{suggest(wanted, namespace)}")
-    return namespace[wanted]
+    return module
 
 
 class UserFunction:
@@ -73,7 +119,8 @@ class UserFunction:
         function = load_function(function) if isinstance(function, str) else function
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
         self.has_parameters = bool(parameters)
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.names = {p.name for p in named}
@@ -87,6 +134,7 @@ class UserFunction:
         return self.takes_all or name in self.names
 
     def check(self, offered: Collection[str], where: str) -> None:
+        """Refuse the function if it requires an argument that is not offered."""
         for name in self._required:
             if name not in offered:
                 raise UserError(
@@ -102,7 +150,7 @@ class UserFunction:
 
 
 def _copied(value: Any) -> Any:
-    """Data is copied at every depth. Any other object, such as a client or a model in the settings, is shared."""
+    """Copy data at every depth. Any other object, such as a client or a model in the settings, is shared."""
     if isinstance(value, dict):
         copied = copy.copy(value)
         for key, item in value.items():
@@ -118,7 +166,7 @@ def _copied(value: Any) -> Any:
 
 
 def refuse_unused(settings: Mapping[str, Any], functions: Collection[UserFunction]) -> None:
-    """A mistyped setting would otherwise leave a function at its default."""
+    """Refuse a setting that no function takes, since a mistyped one would leave a function at its default."""
     for name in settings:
         if not any(function.takes(name) for function in functions):
             asked = (each for function in functions for each in function.names)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from align.agents.parts.descent import Descent
+from align.agents.parts.optimiser import Optimiser
 from align.agents.trpo import conjugate_gradient
 from align.envs import MDP
 from tests.agents import agent, trained
@@ -108,7 +108,7 @@ def test_double_lowers_overestimation():
 def test_a_baseline_lowers_the_gradients_variance():
     def variance(baseline):
         learner, gradients = agent("reinforce", "CartPole-v1", baseline=baseline, stop_at=None), []
-        learner.descent = Descent(learner.network.critic.parameters(), learner.options)  # the policy stays as it is
+        learner.optimiser = Optimiser(learner.network.critic.parameters(), learner.options)  # the policy stays as it is
         for _ in range(100):
             learner.step()
         torch.manual_seed(0)

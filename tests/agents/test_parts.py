@@ -11,7 +11,7 @@ from PIL import Image
 import align
 from align.agents import load_agent
 from align.agents.parts.environments import Transitions
-from align.agents.parts.moments import Moments
+from align.agents.parts.normaliser import Normaliser
 from align.agents.parts.replay import Replay
 from align.options.agents import AGENTS
 from tests.agents import agent, trained
@@ -126,7 +126,7 @@ def test_an_episode_that_its_seed_does_not_repeat_starts_afresh():
 
 
 def test_running_moments_equal_those_of_all_the_data():
-    moments, values = Moments((3,)), torch.randn(100, 3, generator=torch.Generator().manual_seed(0)) * 5 + 2
+    moments, values = Normaliser((3,)), torch.randn(100, 3, generator=torch.Generator().manual_seed(0)) * 5 + 2
     for batch in values.split([1, 30, 69]):
         moments.observe(batch)
     torch.testing.assert_close(
@@ -182,3 +182,48 @@ def test_a_users_advantage_gets_an_episode_a_row_and_is_not_imported_to_load_the
     )
     Path("mine.py").unlink()
     assert align.evaluate(model="run", episodes=1) == summary["eval"]
+
+
+def test_a_step_leaves_the_callers_threads_as_they_were():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        agent("a2c", "CartPole-v1").step()
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_round_of_updates_gets_that_many_batches_which_differ():
+    learner, batches = agent("dqn", "CartPole-v1", warm_up=5, train_every=6, updates=70, batch_size=1000, steps=6), []
+    learner.update = lambda batch: batches.append(batch.observations) or 0.0
+    learner.step()
+    assert [len(batch) for batch in batches] == [1000] * 70
+    assert len({batch.numpy().tobytes() for batch in batches}) == 70
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "parts", "modules"),
+    [
+        ("bandit", "Bandit", "", "means pulls"),
+        ("q-learning", "GridWorld", "", "q"),
+        ("dqn", "CartPole-v1", "descent replay", "q target"),
+        ("reinforce", "CartPole-v1", "descent", "earned network returns seen"),
+        ("actor-critic", "CartPole-v1", "descent", "earned network returns seen"),
+        ("a2c", "CartPole-v1", "descent", "earned network returns seen"),
+        ("trpo", "CartPole-v1", "descent", "earned network returns seen"),
+        ("ppo", "CartPole-v1", "descent", "earned network reference returns seen"),
+        ("ddpg", "Pendulum-v1", "actor_descent critic_descent replay", "actor critics target_actor target_critics"),
+        (
+            "td3",
+            "Pendulum-v1",
+            "actor_descent critic_descent replay",
+            "actor critics target_actor target_critics updates",
+        ),
+        ("sac", "Pendulum-v1", "actor_descent critic_descent replay", "actor critics log_temperature target_critics"),
+    ],
+)
+def test_a_checkpoint_has_the_keys_that_stored_runs_have(algorithm, env, parts, modules):
+    state = agent(algorithm, env, tuned=False).state_dict()
+    assert set(state) == {"done", "schedule", "weights", "envs", *parts.split()}
+    assert {name.partition(".")[0] for name in state["weights"]} == set(modules.split())

@@ -15,42 +15,53 @@ from torch import Tensor, nn
 
 from align import rl
 from align.agents.parts.environments import Environments, Transitions
+from align.agents.parts.fused import fuse
 from align.agents.parts.spaces import is_atari
 from align.errors import UserError
 from align.options import AgentOptions, as_recipe
 from align.records import Metrics
 from align.system.files import share_weights_like, to_json
+from align.system.functions import executing_files_once
 from align.system.hardware import pick_device, threads
 from align.system.seeds import generator, seeded_torch
 
 FORMAT = 1
-ONE_THREAD = 2**23  # multiplications in a layer, for a batch: with no more, a second thread costs more than it saves
-SIDE_BY_SIDE = 20  # episodes, in evaluation
-LONGEST_EPISODE = 2_000  # steps in evaluation, where an environment has no limit of its own
+MAX_ONE_THREAD_WORK = 2**23  # multiplications in a layer for a batch, up to which a second thread only slows it
+EVAL_ENVS = 20  # the most episodes that are evaluated side by side
+SCREENING_EPISODES = 10  # that must reach --stop-at before the full number is played
+MAX_EVAL_EPISODE_STEPS = 2_000  # where an environment has no limit of its own
 
-Kind = TypeVar("Kind", bound=AgentOptions)
+# A part is saved under its attribute's name, except for these.
+CHECKPOINT_KEYS = {"optimiser": "descent", "actor_optimiser": "actor_descent", "critic_optimiser": "critic_descent"}
+
+Options = TypeVar("Options", bound=AgentOptions)
 
 
-class Agent(nn.Module, ABC, Generic[Kind]):
+class Agent(nn.Module, ABC, Generic[Options]):
     """Everything learned is a parameter or a buffer, so target networks and normalisers are saved with the rest."""
 
     floor = -math.inf
 
-    def __init__(self, options: Kind) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__()
-        self.options, self.device = options, pick_device(options.device)
-        count = min(getattr(options, "envs", 1), options.steps)
-        self.envs = Environments(options, count)
+        self.options = options
+        self.device = pick_device(options.device)
+        env_count = min(getattr(options, "envs", 1), options.steps)
+        self.envs = Environments(options, env_count)
         self.spaces = self.envs.spaces
-        self.done, self.steps = 0, options.steps // count * count
+        self.done = 0
+        self.steps = options.steps // env_count * env_count
         self.schedule = rl.Schedule(options.steps)
-        self.eval_every, self.inputs = options.eval_every or max(self.steps // 10, 1000), dict[str, str]()
+        self.eval_every = options.eval_every or max(self.steps // 10, 1000)
+        self.inputs: dict[str, str] = {}
         self.facts: Metrics = {"observations": str(self.spaces.observation), "actions": str(self.spaces.action)}
-        with seeded_torch(options.seed):
+        with seeded_torch(options.seed), executing_files_once():
             self.build()
+        fuse(self, self.differentiated_twice())
         self.to(self.device)
-        rows = getattr(options, "batch_size", 64)
-        self._threads = None if any(weight.numel() * rows > ONE_THREAD for weight in self.parameters()) else 1
+        batch_size = getattr(options, "batch_size", 64)
+        is_small = all(weight.numel() * batch_size <= MAX_ONE_THREAD_WORK for weight in self.parameters())
+        self._threads = 1 if is_small else None
 
     @abstractmethod
     def build(self) -> None:
@@ -62,14 +73,18 @@ class Agent(nn.Module, ABC, Generic[Kind]):
 
     @abstractmethod
     def best_actions(self, observations: Tensor) -> Tensor:
-        """What the agent would do if it were not exploring."""
+        """Return the greedy actions, which the agent takes when it is not exploring."""
 
     @abstractmethod
     def values(self, observations: Tensor) -> Tensor:
-        """What the agent thinks these states are worth."""
+        """Return the agent's estimate of each state's value."""
+
+    def differentiated_twice(self) -> list[nn.Module]:
+        """Return the networks of which the algorithm takes second derivatives."""
+        return []
 
     def step(self) -> Metrics:
-        """Random draws are keyed by the steps done, so a resumed run repeats an unbroken one."""
+        """Learn once. Random draws are keyed by the steps done, so a resumed run repeats an unbroken one."""
         if self.done >= self.steps:
             raise UserError(f"The agent has taken all of its {self.steps:,} steps.")
         self.random = generator(self.options.seed, "agent", self.done)
@@ -86,27 +101,30 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         return metrics
 
     def validate(self) -> Metrics:
-        """A step that passes --stop-at is the best, whatever fewer episodes said of the earlier ones."""
+        """Score the agent by its mean return. One that reaches --stop-at ends the run, and outranks earlier steps."""
         target, episodes = self.options.stop_at, self.options.eval_episodes
         if target is None:
-            found = statistics.fmean(self.play(min(SIDE_BY_SIDE, episodes), "selection"))
-            return {"score": found, "return": found}
-        found = statistics.fmean(self.play(min(10, episodes), f"screening {self.done}"))  # most trials fail
-        if found >= target and (found := statistics.fmean(self.play(episodes, f"trial {self.done}"))) >= target:
+            mean_return = statistics.fmean(self.play(min(EVAL_ENVS, episodes), "selection"))
+            return {"score": mean_return, "return": mean_return}
+        mean_return = statistics.fmean(self.play(min(SCREENING_EPISODES, episodes), f"screening {self.done}"))
+        if mean_return >= target:
+            mean_return = statistics.fmean(self.play(episodes, f"trial {self.done}"))
+        if mean_return >= target:
             self.steps = self.done
-            return {"score": math.inf, "return": found, "stopped": f"the return reached --stop-at {target:g}"}
-        return {"score": found, "return": found}
+            return {"score": math.inf, "return": mean_return, "stopped": f"the return reached --stop-at {target:g}"}
+        return {"score": mean_return, "return": mean_return}
 
     @property
     def resolved(self) -> Metrics:
         return {"eval_every": self.eval_every}
 
     @property
-    def share(self) -> float:
-        """How much of the full rate is left."""
+    def rate_factor(self) -> float:
+        """The factor by which the schedule multiplies the learning rate now."""
         return self.schedule.share(self.done - 1) if getattr(self.options, "decay", True) else 1.0
 
     def interact(self, actions: Any, running: Any = None) -> Transitions:
+        """Step the training environments, and count the steps."""
         self.done += len(actions) if running is None else int(np.count_nonzero(running))
         return self.envs.step(actions, running)
 
@@ -115,22 +133,27 @@ class Agent(nn.Module, ABC, Generic[Kind]):
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
-        """The best action for one of the environment's own observations, in the environment's own terms."""
-        return self.spaces.act(self.best_actions(self.tensor(self.spaces.observe(observation)[None]))[0].cpu().numpy())
+        """Return the greedy action for one of the environment's own observations, in the environment's own terms."""
+        batch = self.tensor(self.spaces.from_env(observation)[None])
+        return self.spaces.to_env(self.best_actions(batch)[0].cpu().numpy())
 
     @torch.no_grad()
     def play(self, episodes: int, purpose: str = "evaluation") -> list[float]:
-        """Each environment plays a set number of episodes: taking the first to end would favour short ones."""
-        count = min(episodes, SIDE_BY_SIDE)
+        """Play greedily, and return each episode's return. `purpose` selects the episodes' seeds.
+
+        Each environment plays a set number of episodes, because taking the first to end would favour short ones.
+        """
+        env_count = min(episodes, EVAL_ENVS)
         spec = self.envs.envs[0].spec
-        endless = not (spec and spec.max_episode_steps) and not is_atari(self.options.env)
-        limit = {"max_episode_steps": LONGEST_EPISODE} if endless else {}
-        with closing(Environments(self.options, count, purpose, **limit)) as envs:
-            left = np.array([len(share) for share in np.array_split(range(episodes), count)])
-            while left.any():
-                step = envs.step(self.best_actions(self.tensor(envs.observations)).cpu().numpy(), left > 0)
-                left -= step.terminated | step.truncated
-            return [total for total, _ in envs.finished]
+        has_time_limit = (spec and spec.max_episode_steps) or is_atari(self.options.env)
+        limit = {} if has_time_limit else {"max_episode_steps": MAX_EVAL_EPISODE_STEPS}
+        with closing(Environments(self.options, env_count, purpose, **limit)) as envs:
+            episodes_left = np.array([len(part) for part in np.array_split(range(episodes), env_count)])
+            while episodes_left.any():
+                actions = self.best_actions(self.tensor(envs.observations)).cpu().numpy()
+                step = envs.step(actions, running=episodes_left > 0)
+                episodes_left -= step.terminated | step.truncated
+            return [episode.total_reward for episode in envs.finished]
 
     def evaluate(self) -> Metrics:
         returns = self.play(self.options.eval_episodes)
@@ -141,7 +164,9 @@ class Agent(nn.Module, ABC, Generic[Kind]):
         }
 
     def _stateful(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
+        """Return the parts that are not modules but have a state, such as the replay buffer, by checkpoint key."""
+        parts = {name: part for name, part in vars(self).items() if hasattr(part, "load_state_dict")}
+        return {CHECKPOINT_KEYS.get(name, name): part for name, part in parts.items()}
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         parts = {name: part.state_dict() for name, part in self._stateful().items()}
@@ -156,7 +181,8 @@ class Agent(nn.Module, ABC, Generic[Kind]):
             part.load_state_dict(state[name])
 
     def export(self, folder: Path) -> None:
-        (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(self.weights(), folder / "agent.safetensors")
         description = {"format": FORMAT, "options": as_recipe(self.options)}
         (folder / "agent.json").write_text(to_json(description, indent=2), encoding="utf-8")

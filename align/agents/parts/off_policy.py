@@ -1,4 +1,4 @@
-"""Agents that learn from a replay of what they did before."""
+"""Agents that learn from a replay buffer of what they did before."""
 
 import math
 import statistics
@@ -16,51 +16,49 @@ from align.agents.parts.replay import Replay
 from align.options.agents import EpsilonGreedyOptions, OffPolicy
 from align.records import Metrics
 
-LONGEST_STRETCH = 1000  # steps between two lines of metrics, and two chances of a checkpoint
-DRAWN_AT_ONCE = 2**18  # numbers of observations
+MAX_STEPS_PER_LOG = 1000  # a longer episode is split, so that metrics and checkpoints still come
+MAX_SAMPLED_NUMBERS = 2**18  # in the observations that are drawn from the replay buffer at once
 
-Kind = TypeVar("Kind", bound=OffPolicy)
+Options = TypeVar("Options", bound=OffPolicy)
 
 
 def epsilon(options: EpsilonGreedyOptions, elapsed: float) -> float:
-    """The chance of a random action once this share of the run has passed. It falls in a line from 1."""
+    """Return the chance of a random action once this fraction of the run has passed. It falls linearly from 1."""
     return max(options.epsilon, 1 - (1 - options.epsilon) * elapsed / options.explore)
 
 
-class OffPolicyAgent(Agent[Kind]):
-    def __init__(self, options: Kind) -> None:
+class OffPolicyAgent(Agent[Options]):
+    def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.replay = Replay(self.spaces, options.replay_size)
 
     @abstractmethod
     def explore(self, observations: Tensor) -> Any:
-        """Actions to learn from, as an array."""
+        """Return the behaviour policy's actions, as an array."""
 
     @abstractmethod
     def update(self, batch: Transitions) -> float:
-        """Learn from a batch of tensors. Returns the critic's loss."""
+        """Learn from a batch of tensors, and return the critic's loss."""
 
     def after_step(self) -> None:
-        """For what goes by the count of environment steps."""
+        """Do whatever is scheduled by the count of environment steps."""
 
     def random_actions(self) -> Any:
-        count = self.spaces.actions
-        return (
-            self.random.integers(count, size=1)
-            if self.spaces.discrete
-            else self.random.uniform(-1, 1, (1, count)).astype(np.float32)
-        )
+        if self.spaces.discrete:
+            return self.random.integers(self.spaces.actions, size=1)
+        return self.random.uniform(-1, 1, (1, self.spaces.actions)).astype(np.float32)
 
     def learn(self) -> Metrics:
-        """One episode."""
-        options, losses, end = self.options, list[float](), min(self.done + LONGEST_STRETCH, self.steps)
+        """Play one episode, with a round of updates every --train-every steps."""
+        options = self.options
+        losses: list[float] = []
+        end = min(self.done + MAX_STEPS_PER_LOG, self.steps)
         while self.done < end and not self.envs.finished:
-            with torch.no_grad():
-                actions = (
-                    self.random_actions()
-                    if self.done < options.warm_up
-                    else self.explore(self.tensor(self.envs.observations))
-                )
+            if self.done < options.warm_up:
+                actions = self.random_actions()
+            else:
+                with torch.no_grad():
+                    actions = self.explore(self.tensor(self.envs.observations))
             self.replay.add(self.interact(actions))
             self.after_step()
             if self.done > options.warm_up and self.done % options.train_every == 0:
@@ -68,10 +66,15 @@ class OffPolicyAgent(Agent[Kind]):
         return {"loss": statistics.fmean(losses) if losses else None}
 
     def _batches(self) -> Iterator[Transitions]:
-        """A round's. Several are drawn at once, where observations are small."""
-        size, left = self.options.batch_size, self.options.updates
-        most = max(1, DRAWN_AT_ONCE // (size * math.prod(self.spaces.shape)))
-        for done in range(0, left, most):
-            count = min(most, left - done)
-            parts = map(self.tensor, vars(self.replay.sample(size * count, self.random)).values())
-            yield from map(Transitions, *([part] if count == 1 else part.split(size) for part in parts))
+        """Yield the batches for one round of updates. Where observations are small, several are drawn at once."""
+        batch_size, updates = self.options.batch_size, self.options.updates
+        batches_per_draw = max(1, MAX_SAMPLED_NUMBERS // (batch_size * math.prod(self.spaces.shape)))
+        for start in range(0, updates, batches_per_draw):
+            count = min(batches_per_draw, updates - start)
+            drawn = self.replay.sample(batch_size * count, self.random)
+            fields = map(self.tensor, vars(drawn).values())
+            if count == 1:
+                yield Transitions(*fields)
+            else:
+                for batch in zip(*(field.split(batch_size) for field in fields), strict=True):
+                    yield Transitions(*batch)

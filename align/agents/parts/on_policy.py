@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from align.agents.parts.agent import Agent
-from align.agents.parts.descent import Descent
 from align.agents.parts.environments import Transitions
-from align.agents.parts.moments import Moments
+from align.agents.parts.normaliser import Normaliser
+from align.agents.parts.optimiser import Optimiser
 from align.agents.parts.policies import ActorAndCritic, entropy
 from align.objectives import Episodes
 from align.options.agents import OnPolicy
 
-Kind = TypeVar("Kind", bound=OnPolicy)
+Options = TypeVar("Options", bound=OnPolicy)
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """`episodes` is [environments, time]. The rest lists the steps inside its mask, in order."""
+    """`episodes` is [environments, time]. The other fields list the steps inside its mask, in order."""
 
     episodes: Episodes
     observations: Tensor  # as the networks saw them
@@ -30,73 +30,94 @@ class Rollout:
     logp: Tensor
 
     def flat(self, steps: Tensor) -> Tensor:
+        """Return the entries of an [environments, time] tensor that are inside the mask."""
         return steps[self.episodes.mask]
 
+    def gae(self, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+        """Return the advantages and the returns of the steps inside the mask."""
+        advantages, returns = self.episodes.gae(gamma, lam)
+        return self.flat(advantages), self.flat(returns)
 
-class OnPolicyAgent(Agent[Kind]):
-    earned: Tensor  # each environment's discounted reward so far, whose spread scales the rewards
+
+class OnPolicyAgent(Agent[Options]):
+    # Saved weights are stored under these names.
+    seen: Normaliser | None  # of observations
+    returns: Normaliser  # of discounted returns, by whose standard deviation the rewards are divided
+    earned: Tensor  # each environment's discounted return so far
 
     def build(self) -> None:
-        self.network = ActorAndCritic(self.spaces, self.options.hidden, getattr(self.options, "shared_trunk", False))
-        self.descent = Descent(self.network.parameters(), self.options)
-        plain = self.spaces.pixels or self.spaces.table or not self.options.normalise
-        self.seen, self.returns = None if plain else Moments(self.spaces.shape), Moments(())
+        options, spaces = self.options, self.spaces
+        self.network = ActorAndCritic(spaces, options.hidden, getattr(options, "shared_trunk", False))
+        self.optimiser = Optimiser(self.network.parameters(), options)
+        normalises_observations = options.normalise and not spaces.pixels and not spaces.table_shape
+        self.seen = Normaliser(spaces.shape) if normalises_observations else None
+        self.returns = Normaliser(())
         self.register_buffer("earned", torch.zeros(len(self.envs.envs)))
 
-    def see(self, observations: Tensor) -> Tensor:
+    def normalise(self, observations: Tensor) -> Tensor:
         return observations if self.seen is None else self.seen(observations)
 
     def best_actions(self, observations: Tensor) -> Tensor:
-        return self.network.policy(self.see(observations)).mode
+        return self.network.policy(self.normalise(observations)).mode
 
     def values(self, observations: Tensor) -> Tensor:
-        return self.network.value(self.see(observations)) * self.returns.spread
+        return self.network.value(self.normalise(observations)) * self.returns.std
 
     @torch.no_grad()
     def collect(self, horizon: int | None) -> Rollout:
-        """So many steps of each environment or, with None, one whole episode of each."""
+        """Return a rollout of `horizon` steps in each environment or, with None, of one whole episode in each."""
+        steps, mask = self._sample_steps(horizon)
+        observations = self.normalise(steps.observations)
+        policy, values = self.network(observations)
+        next_values = self.network.value(self.normalise(steps.next_observations))
+        if self.options.normalise:
+            self._update_normalisers(steps, mask)  # only now, so that the whole rollout was normalised alike
+        rewards = steps.rewards / self.returns.std
+        episodes = Episodes(rewards, values, next_values, steps.terminated, steps.truncated, mask)
+        return Rollout(episodes, observations[mask], steps.actions[mask], policy.log_prob(steps.actions)[mask])
+
+    def _sample_steps(self, horizon: int | None) -> tuple[Transitions, Tensor]:
+        """Act by the policy. Return the transitions as [environments, time], and a mask of those that are real."""
         steps: list[Transitions] = []
-        masks, count = [], len(self.envs.envs)
-        running, see, act = np.ones(count, bool), self.see, self.network.policy
-        while len(steps) != horizon and (horizon or running.any()) and self.done < self.steps:
-            if self.steps - self.done < count:
-                running = running & (running.cumsum() <= self.steps - self.done)
+        masks = []
+        env_count = len(self.envs.envs)
+        running = np.ones(env_count, bool)
+        policy = self.network.policy
+        while self.done < self.steps and len(steps) != horizon:
+            steps_left = self.steps - self.done
+            if steps_left < env_count:
+                running = running & (running.cumsum() <= steps_left)
             with torch.inference_mode():
-                actions = act(see(self.tensor(self.envs.observations))).sample().cpu().numpy()
-            steps.append(step := self.interact(actions, running))
+                actions = policy(self.normalise(self.tensor(self.envs.observations))).sample().cpu().numpy()
+            step = self.interact(actions, running)
+            steps.append(step)
             masks.append(running)
             if horizon is None:
                 running = running & ~(step.terminated | step.truncated)
-        raw = Transitions(
-            *(
-                self.tensor(np.array(part).swapaxes(0, 1).copy())
-                for part in zip(*(vars(s).values() for s in steps), strict=True)
-            )
-        )
-        mask, observations = self.tensor(np.stack(masks, 1)), self.see(raw.observations)
-        policy, values = self.network(observations)
-        next_values = self.network.value(self.see(raw.next_observations))
-        if self.options.normalise:
-            self._observe(raw, mask)  # only now, so that the whole rollout was seen through one normaliser
-        episodes = Episodes(raw.rewards / self.returns.spread, values, next_values, raw.terminated, raw.truncated, mask)
-        return Rollout(episodes, observations[mask], raw.actions[mask], policy.log_prob(raw.actions)[mask])
+                if not running.any():
+                    break
+        fields = zip(*(vars(step).values() for step in steps), strict=True)
+        stacked = [self.tensor(np.array(field).swapaxes(0, 1).copy()) for field in fields]
+        return Transitions(*stacked), self.tensor(np.stack(masks, 1))
 
-    def _observe(self, raw: Transitions, mask: Tensor) -> None:
+    def _update_normalisers(self, steps: Transitions, mask: Tensor) -> None:
         if self.seen is not None:
-            self.seen.observe(raw.observations[mask])
-        earned = torch.empty_like(raw.rewards)
-        for t, ended in enumerate((raw.terminated | raw.truncated).T):
-            earned[:, t] = self.earned * self.options.gamma + raw.rewards[:, t]
-            self.earned = earned[:, t].masked_fill(ended, 0.0)
-        both_signs = torch.cat([earned[mask], -earned[mask]])  # so equal rewards are scaled by their size, not by 0
-        self.returns.observe(both_signs)
+            self.seen.observe(steps.observations[mask])
+        discounted = torch.empty_like(steps.rewards)
+        for t, ended in enumerate((steps.terminated | steps.truncated).T):
+            discounted[:, t] = self.earned * self.options.gamma + steps.rewards[:, t]
+            self.earned = discounted[:, t].masked_fill(ended, 0.0)
+        # With both signs the mean is 0, so equal rewards are divided by their size, and not by 0.
+        self.returns.observe(torch.cat([discounted[mask], -discounted[mask]]))
 
     def policy_gradient_loss(self, policy: Distribution, actions: Tensor, advantages: Tensor) -> Tensor:
-        """-A log π(a | s), whose gradient is the policy gradient, less the entropy bonus."""
+        """Return -A log π(a | s), whose gradient is the policy gradient, less the entropy bonus."""
         return -advantages * policy.log_prob(actions) - self.options.entropy_coef * entropy(policy)
 
     def minibatches(self, size: int, epochs: int, count: int) -> Iterator[Tensor | slice]:
+        """Yield the rows of `count` shuffled minibatches in each epoch."""
         for _ in range(epochs):
-            yield from (
-                [slice(None)] if count == 1 else torch.randperm(size, device=self.device).tensor_split(min(count, size))
-            )
+            if count == 1:
+                yield slice(None)
+            else:
+                yield from torch.randperm(size, device=self.device).tensor_split(min(count, size))

@@ -20,18 +20,21 @@ MAX_FRAMES = 1000
 
 @torch.no_grad()
 def save_values(agent: Agent[Any], path: Path) -> None:
-    """GridWorld, with the agent's own estimate of each state's value, and its action there."""
-    if not isinstance(world := agent.envs.envs[0].unwrapped, GridWorld):
+    """Draw GridWorld with the agent's own estimate of each state's value, and its action there."""
+    world = agent.envs.envs[0].unwrapped
+    if not isinstance(world, GridWorld):
         raise UserError(f"Only GridWorld's values can be drawn, and this agent is for {agent.options.env}.")
-    seen = [[world.observe(state)] * STACK if world.pixels else world.observe(state) for state in range(world.size**2)]
-    observations = agent.tensor(np.array([agent.spaces.observe(each) for each in seen]))
+    views = [world.observe(state) for state in range(world.size**2)]
+    if world.pixels:
+        views = [[frame] * STACK for frame in views]
+    observations = agent.tensor(np.array([agent.spaces.from_env(view) for view in views]))
     image = draw_grid(world, agent.values(observations).cpu().numpy(), agent.best_actions(observations).cpu().numpy())
     with replacing(path) as draft:
         image.save(draft, "PNG")
 
 
 def save_episode(agent: Agent[Any], path: Path) -> None:
-    """A GIF of one episode, or of its first thousand steps."""
+    """Write a GIF of one episode, or of its first thousand steps."""
     if "rgb_array" not in agent.envs.envs[0].metadata.get("render_modes", ()):
         raise UserError(f"{agent.options.env} cannot draw itself, so there is no GIF to make.")
     with closing(make_env(agent.options, render_mode="rgb_array")) as env:
@@ -42,7 +45,8 @@ def save_episode(agent: Agent[Any], path: Path) -> None:
             except Exception as error:
                 raise UserError(f"{agent.options.env} cannot draw itself: {explain(error)}") from error
 
-        observation, ended = env.reset(seed=agent.options.seed)[0], False
+        observation, _ = env.reset(seed=agent.options.seed)
+        ended = False
         frames = [frame()]
         while not ended and len(frames) <= MAX_FRAMES:
             observation, _, terminated, truncated, _ = env.step(agent.act(observation))

@@ -8,40 +8,47 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from align import rl
-from align.agents.parts.layers import Layers
-from align.agents.parts.networks import orthogonal, trunk
+from align.agents.parts.networks import init_orthogonal, trunk
 from align.agents.parts.spaces import Spaces
 
 
-class Softmax(Categorical):
-    """torch's, in fewer calls."""
+class FastCategorical(Categorical):
+    """torch's categorical distribution, in fewer calls."""
 
     def __init__(self, logits: Tensor) -> None:
-        self._param = self.logits = logits.log_softmax(-1)
-        self._batch_shape, self._event_shape, self._num_events = logits.shape[:-1], torch.Size(), logits.shape[-1]
+        self.logits = logits.log_softmax(-1)
+        self._param = self.logits
+        self._num_events = logits.shape[-1]
+        self._batch_shape = logits.shape[:-1]
+        self._event_shape = torch.Size()
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        """The winner of a race in which each action's time is exponential, at its probability as the rate."""
-        return (
-            self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_().div_(self.logits.exp()).argmin(-1)
-        )
+        """Draw an exponential time for each action, with its probability as the rate, and return the earliest."""
+        times = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
+        return times.div_(self.logits.exp()).argmin(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.logits.gather(-1, value.unsqueeze(-1)).squeeze(-1)
 
 
 class ActorAndCritic(nn.Module):
-    """Discrete actions get a softmax. Continuous ones get a Gaussian, whose spread does not depend on the state."""
+    """Discrete actions get a softmax. Continuous ones get a Gaussian, with one std for all states."""
 
     def __init__(self, spaces: Spaces, widths: Sequence[int], shared: bool) -> None:
         super().__init__()
+        activation = nn.ReLU if spaces.pixels else nn.Tanh
 
-        def body() -> nn.Module:
-            return orthogonal(trunk(spaces.shape, widths, nn.ReLU if spaces.pixels else nn.Tanh))
+        def new_trunk() -> nn.Sequential:
+            return init_orthogonal(trunk(spaces.shape, widths, activation))
 
-        self.trunk = body() if shared else Layers()
-        self.actor = Layers(*[body()] * (not shared), orthogonal(nn.Linear(widths[-1], spaces.actions), 0.01))
-        self.critic = Layers(*[body()] * (not shared), orthogonal(nn.Linear(widths[-1], 1), 1.0))
+        def new_head(outputs: int, gain: float) -> nn.Sequential:
+            own_trunk = new_trunk()  # drawn even if it goes unused, so that a seed keeps the weights that it has given
+            output_layer = init_orthogonal(nn.Linear(widths[-1], outputs), gain)
+            return nn.Sequential(output_layer) if shared else nn.Sequential(own_trunk, output_layer)
+
+        self.trunk = new_trunk() if shared else nn.Sequential()
+        self.actor = new_head(spaces.actions, gain=0.01)
+        self.critic = new_head(1, gain=1.0)
         self.log_std = None if spaces.discrete else nn.Parameter(torch.full((spaces.actions,), -0.5))
 
     def forward(self, observations: Tensor) -> tuple[Distribution, Tensor]:
@@ -56,10 +63,9 @@ class ActorAndCritic(nn.Module):
 
     def _distribution(self, features: Tensor) -> Distribution:
         if self.log_std is None:
-            return Softmax(self.actor.forward(features))
-        return Independent(
-            Normal(self.actor(features), self.log_std.exp(), validate_args=False), 1, validate_args=False
-        )
+            return FastCategorical(self.actor.forward(features))
+        normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)
 
 
 def entropy(policy: Distribution) -> Tensor:

@@ -12,7 +12,9 @@ import align.envs  # noqa: F401  (registers ours)
 from align.errors import UserError, first_line
 from align.options.agents import AGENTS, Actions, AgentOptions
 
-FRAME, STACK = (84, 84), 4
+FRAME = (84, 84)
+STACK = 4  # frames in an observation
+# The package to install, by a word in the error that its absence causes.
 EXTRAS = {
     "box2d": "gymnasium[box2d]",
     "ale_py": "gymnasium[atari]",
@@ -23,7 +25,7 @@ EXTRAS = {
 
 
 def make_env(options: AgentOptions, **keywords: Any) -> gymnasium.Env[Any, Any]:
-    """Pictures become stacks of four 84x84 grey frames, as in Mnih et al. 2015."""
+    """Make the environment. Pictures become stacks of four 84x84 grey frames, as in Mnih et al. 2015."""
     keywords = options.env_options | keywords
     try:
         if is_atari(options.env):
@@ -42,16 +44,18 @@ def make_env(options: AgentOptions, **keywords: Any) -> gymnasium.Env[Any, Any]:
 
 
 def explain(error: Exception) -> str:
-    missing = isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled)
-    extra = next((extra for word, extra in EXTRAS.items() if missing and word in str(error).lower()), None)
-    if extra:
-        return f'it needs another package: pip install "{extra}"'
+    """Return one line that says why an environment failed, or which package it lacks."""
+    if isinstance(error, ImportError | gymnasium.error.DependencyNotInstalled):
+        for word, package in EXTRAS.items():
+            if word in str(error).lower():
+                return f'it needs another package: pip install "{package}"'
     return first_line(error).partition(" was raised from the environment creator")[0]
 
 
 def is_atari(name: str) -> bool:
-    """Loading ALE registers its games."""
-    if name.startswith("ALE/") or "NoFrameskip" in name or (name not in gymnasium.registry and find_spec("ale_py")):
+    """Return whether this is an Atari game. Where it may be, ALE is imported, which registers its games."""
+    looks_like_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    if looks_like_atari or (name not in gymnasium.registry and find_spec("ale_py")):
         import_module("ale_py")
     return name in gymnasium.registry and "ale_py" in str(gymnasium.registry[name].entry_point)
 
@@ -62,7 +66,8 @@ def _is_bounded_box(space: gymnasium.Space[Any]) -> bool:
 
 def _is_picture(space: gymnasium.Space[Any]) -> bool:
     shape = space.shape or ()
-    return space.dtype == np.uint8 and len(shape) >= 2 and shape[2:] in ((), (3,)) and min(shape[:2]) >= 32
+    is_grey_or_rgb = len(shape) >= 2 and shape[2:] in ((), (3,))
+    return space.dtype == np.uint8 and is_grey_or_rgb and min(shape[:2]) >= 32
 
 
 class Spaces:
@@ -74,7 +79,8 @@ class Spaces:
         self.pixels = self.observation.shape == (STACK, *FRAME) and self.observation.dtype == np.uint8
         parts: Any = self.observation.spaces if isinstance(self.observation, spaces.Tuple) else [self.observation]
         # Where states can be numbered, each part's size. An observation is then the parts one-hot, side by side.
-        self.table = [int(part.n) for part in parts] if all(isinstance(p, spaces.Discrete) for p in parts) else None
+        is_tabular = all(isinstance(part, spaces.Discrete) for part in parts)
+        self.table_shape = [int(part.n) for part in parts] if is_tabular else None
         self._is_box = isinstance(self.observation, spaces.Box)
         self.discrete = isinstance(self.action, spaces.Discrete)
         if not self.observation.is_np_flattenable:
@@ -90,14 +96,17 @@ class Spaces:
         self.shape: tuple[int, ...] = (STACK, *FRAME) if self.pixels else (spaces.flatdim(self.observation),)
         self.actions = spaces.flatdim(self.action)  # how many there are, or how many numbers make one
 
-    def observe(self, observation: Any) -> Any:
+    def from_env(self, observation: Any) -> Any:
+        """Translate the environment's observation into the agent's."""
         if self.pixels:
             return observation
         flat = observation if self._is_box else spaces.flatten(self.observation, observation)
         return np.asarray(flat, dtype=np.float32).reshape(-1)
 
-    def act(self, action: Any) -> Any:
+    def to_env(self, action: Any) -> Any:
+        """Translate the agent's action into the environment's."""
         if self.discrete:
             return int(action) + int(self.action.start)
         low, high = self.action.low, self.action.high
-        return (low + (np.reshape(action, low.shape) + 1) / 2 * (high - low)).astype(low.dtype).clip(low, high)
+        fraction = (np.reshape(action, low.shape) + 1) / 2
+        return (low + fraction * (high - low)).astype(low.dtype).clip(low, high)

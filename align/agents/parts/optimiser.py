@@ -1,4 +1,4 @@
-"""The optimiser of small networks."""
+"""The agents' optimiser."""
 
 import math
 from collections.abc import Iterable
@@ -13,33 +13,39 @@ from align.options.agents import NetworkOptions
 from align.system.torch_private import adam_step, flatten
 
 
-class Descent:
-    """Adam, with clipping. The weights become views of one vector, so that a step is only a few calls."""
+class Optimiser:
+    """Adam with gradient clipping. The weights become views of one vector, so that a step is only a few calls."""
 
     def __init__(self, parameters: Iterable[Tensor], options: NetworkOptions) -> None:
-        self.parameters, self.options = list(parameters), options
+        self.parameters = list(parameters)
+        self.options = options
 
     @cached_property
     def _state(self) -> dict[str, Tensor]:
-        """Made on first use, when the networks are on their device."""
+        """The weights and Adam's moments. They are made on first use, when the networks are on their device."""
         weights = nn.utils.parameters_to_vector(self.parameters).detach()
         nn.utils.vector_to_parameters(weights, self.parameters)
-        moments = {name: torch.zeros_like(weights) for name in ("mean", "square")}
-        return {"weights": weights, **moments, "steps": weights.new_zeros(())}
+        return {
+            "weights": weights,
+            "mean": torch.zeros_like(weights),
+            "square": torch.zeros_like(weights),
+            "steps": weights.new_zeros(()),
+        }
 
-    def minimise(self, loss: Tensor, share: float) -> float:
-        """One step at this share of the full rate. Only our own parameters get gradients."""
-        options, value = self.options, loss.item()
-        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        gradient = flatten(parts)
+    def minimise(self, loss: Tensor, rate_factor: float) -> float:
+        """Take one step at this multiple of the learning rate, and return the loss. No other parameter is touched."""
+        options = self.options
+        loss_value = loss.item()
+        gradient = flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
         norm = math.sqrt(gradient.dot(gradient).item())
-        if not math.isfinite(value + norm):
+        if not math.isfinite(loss_value + norm):
             raise UserError("The loss or its gradient is not finite. Try a lower --learning-rate.")
         if options.max_grad_norm is not None and norm > options.max_grad_norm:
             gradient = gradient * (options.max_grad_norm / norm)
-        weights, mean, square, steps = self._state.values()
-        adam_step(weights, gradient, mean, square, steps.add_(1), options.learning_rate * share)
-        return value
+        state = self._state
+        step = state["steps"].add_(1)
+        adam_step(state["weights"], gradient, state["mean"], state["square"], step, options.learning_rate * rate_factor)
+        return loss_value
 
     def state_dict(self) -> dict[str, Any]:
         return {name: tensor for name, tensor in self._state.items() if name != "weights"}
