@@ -14,13 +14,16 @@ LOW, HIGH = np.array([254, 215, 170]), np.array([191, 219, 254])  # the colours 
 
 
 def draw_grid(world: "GridWorld", values: Any = None, actions: Any = None) -> Image.Image:
-    """The grid with the agent on it or, given them, with each state's value and the arrow of its action."""
+    """Draw the grid with the agent on it or, given them, with each state's value and the arrow of its action."""
     image = Image.new("RGB", (world.size * CELL + 1,) * 2)
     pen = ImageDraw.Draw(image)
     floor = [state for state in range(world.goal) if state not in world.walls]
     for state in range(world.size**2):
         corner = np.array([state % world.size, state // world.size]) * CELL
-        centre, colour = corner + CELL // 2, FLOOR if state in floor else GOAL if state == world.goal else WALL
+        centre = corner + CELL // 2
+        colour = FLOOR if state in floor else WALL
+        if state == world.goal:
+            colour = GOAL
         if values is not None and state in floor:
             share = (values[state] - values[floor].min()) / (np.ptp(values[floor]) or 1.0)
             colour = "#{:02x}{:02x}{:02x}".format(*(LOW + share * (HIGH - LOW)).astype(int))

@@ -24,16 +24,17 @@ class MDP:
 
     @classmethod
     def of(cls, env: Any, gamma: float) -> "MDP":
-        """From an environment with a table `P`: ours, and Gymnasium's FrozenLake, CliffWalking and Taxi."""
+        """Build the MDP of an environment with a table `P`: ours, and Gymnasium's FrozenLake, CliffWalking and Taxi."""
         env = env.unwrapped
         if not hasattr(env, "P"):
             raise UserError(f"{type(env).__name__} has no table of transitions, P, so it cannot be solved exactly.")
         shape = len(env.P), len(env.P[0])
         transitions, rewards = np.zeros((*shape, shape[0])), np.zeros(shape)
         for state, action in np.ndindex(shape):
-            for chance, following, reward, terminated in env.P[state][action]:
+            for chance, next_state, reward, terminated in env.P[state][action]:
                 rewards[state, action] += chance * reward
-                transitions[state, action, following] += chance * (not terminated)
+                if not terminated:
+                    transitions[state, action, next_state] += chance
         return cls(transitions, rewards, np.asarray(env.initial_state_distrib), gamma)
 
     def _probabilities(self, policy: Array) -> Array:
@@ -59,17 +60,21 @@ class MDP:
         return self.q_values(values) - values[:, None]
 
     def value_iteration(self, tolerance: float = 1e-10) -> Array:
-        """V*, by repeating V ← max_a Q."""
+        """Return V*, found by repeating V ← max_a Q."""
         values = np.zeros(len(self.rewards))
         for _ in range(MAX_SWEEPS):
-            values, previous = self.q_values(values).max(1), values
+            previous = values
+            values = self.q_values(previous).max(1)
             if np.abs(values - previous).max() <= tolerance:
                 return values
         raise UserError(f"The values still change after {MAX_SWEEPS:,} sweeps. Try a γ further below 1.")
 
     def policy_iteration(self) -> Array:
-        """A best action for each state, by turns of evaluating a policy and acting greedily on its values."""
+        """Return a best action for each state, by turns of evaluating a policy and acting greedily on its values."""
         actions = self.advantages(np.full(self.rewards.shape, 1 / self.rewards.shape[1])).argmax(1)
-        while (better := (gains := self.advantages(actions)).max(1) > 1e-10).any():
-            actions = np.where(better, gains.argmax(1), actions)
-        return actions
+        while True:
+            advantages = self.advantages(actions)
+            can_improve = advantages.max(1) > 1e-10
+            if not can_improve.any():
+                return actions
+            actions = np.where(can_improve, advantages.argmax(1), actions)

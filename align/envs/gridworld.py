@@ -33,12 +33,17 @@ class GridWorld(gymnasium.Env[Any, Any]):
             raise ValueError(f"size must be from 2 to {MAX_SIZE}, and slip from 0 to 1")
         if not all(len(cell) == 2 and 0 <= min(cell) <= max(cell) < size for cell in walls):
             raise ValueError(f"each wall must be [row, column], both from 0 to {size - 1}")
-        self.size, self.pixels, self.render_mode = size, pixels, render_mode
-        self.walls, self.goal, self.state = {row * size + column for row, column in walls}, size * size - 1, 0
-        reached, edge = set(), {0} - self.walls
-        while edge:
-            reached |= edge
-            edge = {self._moved(state, move) for state in edge for move in range(4)} - reached
+        self.size = size
+        self.pixels = pixels
+        self.render_mode = render_mode
+        self.walls = {row * size + column for row, column in walls}
+        self.goal = size * size - 1
+        self.state = 0
+        reached: set[int] = set()
+        frontier = {0} - self.walls
+        while frontier:
+            reached |= frontier
+            frontier = {self._moved(state, move) for state in frontier for move in range(4)} - reached
         if self.goal not in reached:
             raise ValueError("the walls leave no path from the start to the goal")
         states = range(size * size)
@@ -56,9 +61,10 @@ class GridWorld(gymnasium.Env[Any, Any]):
     def _outcomes(self, state: int, action: int, slip: float) -> list[tuple[float, int, float, bool]]:
         if state == self.goal or state in self.walls:
             return [(1.0, state, 0.0, True)]
-        chances = {move: slip / 4 + (1 - slip) * (move == action) for move in range(4)}
+        chances = dict.fromkeys(range(4), slip / 4)
+        chances[action] += 1 - slip
         reached = [(chance, self._moved(state, move)) for move, chance in chances.items() if chance]
-        return [(chance, following, -1.0, following == self.goal) for chance, following in reached]
+        return [(chance, next_state, -1.0, next_state == self.goal) for chance, next_state in reached]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -75,7 +81,9 @@ class GridWorld(gymnasium.Env[Any, Any]):
         if not self.pixels:
             return state
         cells = np.zeros(self.size**2, np.uint8)
-        cells[list(self.walls)], cells[self.goal], cells[state] = WALL, GOAL, AGENT
+        cells[list(self.walls)] = WALL
+        cells[self.goal] = GOAL
+        cells[state] = AGENT
         line = np.arange(PIXELS) * self.size // PIXELS
         return cells.reshape(self.size, self.size)[line[:, None], line]
 

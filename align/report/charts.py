@@ -1,5 +1,6 @@
 """What the page's charts show, as plain data for its script."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -23,11 +24,16 @@ TITLES = {
 
 
 def charts(runs: Sequence[Run], names: Sequence[str]) -> list[Metrics]:
-    """Each has a title, what its x axis is, and series. A held-out series is drawn as points."""
+    """Return the charts, each with a title, an x axis label and series. A held-out series is drawn as points."""
 
     def series(index: int, label: str, x: Sequence[float], y: Sequence[float], style: str = "line") -> Metrics:
-        name = " ".join([names[index]] * (len(runs) > 1) + [label] * (len(runs) == 1 or style != "line"))
-        return {"run": index, "name": name, "x": _thinned(x), "y": _thinned(y), "style": style}
+        if len(runs) == 1:
+            name = label
+        elif style == "line":
+            name = names[index]
+        else:
+            name = f"{names[index]} {label}"
+        return {"run": index, "name": name, "x": _downsampled(x), "y": _downsampled(y), "style": style}
 
     found: list[Metrics] = []
     parts = {
@@ -42,8 +48,8 @@ def charts(runs: Sequence[Run], names: Sequence[str]) -> list[Metrics]:
         ]
         found.append({"title": title, "x": "step", "series": lines})
     policies = [(index, run) for index, run in enumerate(runs) if run.values("kl")]
-    bought = [series(index, "steps", run.values("kl"), run.values("reward"), "cloud") for index, run in policies]
-    found.insert(3, {"title": "Reward against KL", "x": "KL, nats a reply", "series": bought})
+    reward_by_kl = [series(index, "steps", run.values("kl"), run.values("reward"), "cloud") for index, run in policies]
+    found.insert(3, {"title": "Reward against KL", "x": "KL, nats a reply", "series": reward_by_kl})
     calibrated = [
         series(index, "held out", [row["confidence"] for row in table], [row["accuracy"] for row in table], "points")
         for index, run in enumerate(runs)
@@ -53,6 +59,6 @@ def charts(runs: Sequence[Run], names: Sequence[str]) -> list[Metrics]:
     return [chart for chart in found if chart["series"]]
 
 
-def _thinned(values: Sequence[float]) -> list[float]:
-    size = -(-len(values) // POINTS)
+def _downsampled(values: Sequence[float]) -> list[float]:
+    size = math.ceil(len(values) / POINTS)
     return [round(fmean(values[start : start + size]), 6) for start in range(0, len(values), size)]

@@ -11,7 +11,10 @@ COLOURED = 4  # of the latest replies
 
 
 def replies(run: Run) -> Metrics:
-    """The first held-out prompts, which come in the order of their hashes, so nothing is picked for how it reads."""
+    """Return the replies to the first held-out prompts, the latest training replies, and a reward model's mistakes.
+
+    Held-out prompts come in the order of their hashes, so none is picked for how it reads.
+    """
     sides: dict[str, Metrics] = {}
     latest: deque[Metrics] = deque(maxlen=COLOURED)
     mistakes = []
@@ -29,7 +32,7 @@ def replies(run: Run) -> Metrics:
         for name, scale in scales.items():
             row[name] = [(token, x or 0, (x or 0) / scale) for token, x in zip(row["tokens"], row[name], strict=True)]
     return {
-        "sides": [side for side in sides.values() if len(side) == 3],
+        "sides": [side for side in sides.values() if "before" in side and "after" in side],
         "coloured": list(latest),
         "mistakes": mistakes,
     }

@@ -1,4 +1,4 @@
-"""A run, as its folder tells it."""
+"""A run's summary and curves, read from its folder."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -23,14 +23,16 @@ class Run:
             if not begun:
                 raise UserError(f"{folder} has no stage that has begun to train.")
             stage = cls.read(folder / begun[-1])
-            judged = "kl" in summary["eval"] and "kl" in stage.results  # a later stage has judged this policy anew
-            return cls(stage.folder, stage.summary | ({"eval": summary["eval"]} if judged else {}), stage.curves)
+            if "kl" in summary["eval"] and "kl" in stage.results:  # a later stage has evaluated this policy anew
+                return cls(stage.folder, stage.summary | {"eval": summary["eval"]}, stage.curves)
+            return stage
         curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         for line in read_log(folder / "metrics.jsonl"):
             for name, value in line.items():
                 if isinstance(value, int | float):
-                    curves[name][0].append(line["step"])
-                    curves[name][1].append(value)
+                    steps, values = curves[name]
+                    steps.append(line["step"])
+                    values.append(value)
         return cls(folder, summary, dict(curves))
 
     @property

@@ -67,6 +67,6 @@ def _side_by_side(columns: Sequence[Metrics]) -> dict[str, list[object]]:
 
 
 def _options(runs: Sequence[Run]) -> dict[str, list[object]]:
-    """All of one run's, or those in which several differ."""
+    """Return all of one run's options, or those in which several differ."""
     table = _side_by_side([run.options for run in runs]).items()
     return {name: row for name, row in table if name != "out" and (len(runs) == 1 or row.count(row[0]) < len(row))}

@@ -40,7 +40,7 @@ _TIDYING = [
 
 
 def is_right(response: str, answer: str) -> bool:
-    """Whether the reply's final answer is that of `answer`, which may be a bare value or a worked solution."""
+    """Return whether the reply's final answer is that of `answer`, which may be a bare value or a worked solution."""
     expected = _expected(answer)
     if expected is None:
         raise ValueError("its answer has no number or formula in it")
@@ -63,7 +63,7 @@ def _given(response: str, wants_number: bool) -> str | None:
 
 
 def _after_last_mark(text: str) -> tuple[str | None, str]:
-    """The kind of the last mark and the text that it sets apart or, without a mark, the whole text."""
+    """Return the kind of the last mark and the text that it sets apart or, without a mark, the whole text."""
     for pattern, replacement in _TIDYING:
         text = pattern.sub(replacement, text)
     marks = list(_MARK.finditer(text))
@@ -81,14 +81,14 @@ def _after_last_mark(text: str) -> tuple[str | None, str]:
 
 
 def _is_only_maths(text: str) -> bool:
-    """Whether it has no words. In a sum, two letters such as `ab` are a product."""
+    """Return whether it has no words. In a sum, two letters such as `ab` are a product."""
     has_words = any(_WORD.fullmatch(piece) for piece in _PIECE.findall(text))
     has_long_words = re.search(r"(?<!\S)[^\W\d_]{3}|\n", re.sub(r"\\text\{[^{}]*\}", "", text))
     return bool(text) and (not has_words or (not has_long_words and bool(re.search(r" [-+] ", text))))
 
 
 def _in_prose(text: str, first: bool, wants_number: bool) -> str | None:
-    """The first or last stretch of maths between words. Of mere arithmetic, `wants_number` keeps one number."""
+    """Return the first or last stretch of maths between words. Of mere arithmetic, `wants_number` keeps one number."""
     runs = groupby(_PIECE.findall(text), key=lambda piece: bool(_WORD.fullmatch(piece)))
     stretches = [" ".join(pieces) for are_words, pieces in runs if not are_words]
     sentences = [sentence for stretch in stretches for sentence in re.split(r"\. ", stretch)]
@@ -106,7 +106,7 @@ def _in_prose(text: str, first: bool, wants_number: bool) -> str | None:
 
 
 def _result(maths: str) -> str:
-    """The 7 of `3 + 4 = 7` or `x = 7`. Any other equation is itself the answer."""
+    """Return the 7 of `3 + 4 = 7` or `x = 7`. Any other equation is itself the answer."""
     working, _, result = maths.rstrip(".").rpartition("=")
     is_only_working = re.fullmatch(r"[a-zA-Z]\s*|(?:\\[a-z]+|[^a-zA-Z<>])*", working)
     return result.strip() if is_only_working and _NUMBER.fullmatch(result.strip()) else maths.rstrip(".")
@@ -127,12 +127,12 @@ def _same(expected: str, given: str) -> bool:
 
 
 def _as_latex(maths: str) -> str:
-    """Without the unit at its end."""
+    """Return the formula as LaTeX, without the unit at its end."""
     return re.sub(rf"(?<=[\d}}])(?:{_UNIT}|\s*[ck][mg](?:\^\d)?)$", "", maths).replace("%", r"\%")
 
 
 def _plain_value(maths: str) -> Decimal | tuple[Decimal, ...] | None:
-    """A decimal number without its unit, or the fields of a time or a date."""
+    """Return a decimal number without its unit, or the fields of a time or a date."""
     plain = _PLAIN_NUMBER.fullmatch(maths)
     if plain is None:
         return None

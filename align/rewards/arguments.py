@@ -39,8 +39,9 @@ def as_in_trl(
     state: TrainerState,
     log_metric: Callable[[str, float], None],
 ) -> dict[str, Any]:
-    """`columns` are those of the whole data. As in a `Dataset`, a row that lacks one has None."""
-    prompts, completions = [], list[Any]()
+    """Return the arguments that TRL passes. `columns` are the whole data's, and a row that lacks one has None."""
+    prompts: list[Any] = []
+    completions: list[Any] = []
     for response in responses:
         prompt, reply = response.example.prompt, response.reply
         is_conversation = not isinstance(prompt, str)

@@ -61,7 +61,8 @@ class _Call:
 
 class Caller:
     def __init__(self, rewards: Sequence[FunctionReward]) -> None:
-        self.rewards, self._watchdog = rewards, Watchdog()
+        self.rewards = rewards
+        self._watchdog = Watchdog()
 
     def __call__(self, responses: Sequence[Response]) -> dict[FunctionReward, list[Scored]]:
         """Each process scores its share of the prompts."""
@@ -71,7 +72,7 @@ class Caller:
         return {reward: [row[index] for row in rows] for index, reward in enumerate(self.rewards)}
 
     def _score(self, groups: Sequence[list[Response]]) -> list[tuple[Scored, ...]]:
-        """For each reply, what every reward made of it."""
+        """Return, for each reply, what every reward made of it."""
         responses = [response for group in groups for response in group]
         calls = [
             _Call(reward, batch)
@@ -80,7 +81,7 @@ class Caller:
         ]
         with printing_to_stderr, self._watchdog.on_guard():
             if failed := self._run(calls):
-                failed = self._narrowed(failed)
+                failed = self._isolate_failure(failed)
                 assert failed.error is not None
                 raise failed.reward.failure(failed.error, failed.responses) from failed.error
         found: dict[FunctionReward, list[Scored]] = {reward: [] for reward in self.rewards}
@@ -90,7 +91,7 @@ class Caller:
         return list(zip(*found.values(), strict=True))
 
     def _run(self, calls: Sequence[_Call]) -> _Call | None:
-        """Stops at the first call that fails, and returns it."""
+        """Make the calls up to the first that fails, and return that one."""
         for call in calls:
             self._watchdog.begin(call.describe)
             call.start()
@@ -101,18 +102,20 @@ class Caller:
         if not waiting:
             return None
         self._watchdog.begin(lambda: next((call for call in waiting if not call.returned), waiting[0]).describe())
-        return event_loop.run(_together(waiting))
+        return event_loop.run(_await_all(waiting))
 
-    def _narrowed(self, failed: _Call) -> _Call:
-        """The reply of a batch that fails alone in the same way, if there is one, or else the whole batch."""
-        for response in failed.responses if len(failed.responses) > 1 else ():
+    def _isolate_failure(self, failed: _Call) -> _Call:
+        """Return the call on a single reply that fails as its batch did, or else the call on the whole batch."""
+        if len(failed.responses) == 1:
+            return failed
+        for response in failed.responses:
             alone = self._run([_Call(failed.reward, [response])])
             if alone is not None and type(alone.error) is type(failed.error):
                 return alone
         return failed
 
 
-async def _together(calls: Sequence[_Call]) -> _Call | None:
+async def _await_all(calls: Sequence[_Call]) -> _Call | None:
     """Await them all. The first that fails cancels the rest, and is returned."""
     tasks = [asyncio.create_task(call.finish()) for call in calls]
     try:

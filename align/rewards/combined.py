@@ -16,7 +16,7 @@ from align.rewards.function import FunctionReward
 from align.rewards.model import ModelReward
 from align.rewards.pairwise import PairwiseJudge
 from align.stored.pretrained import Pretrained
-from align.system.functions import UserFunction, names_a_function, refuse_unused
+from align.system.functions import UserFunction, executing_files_once, names_a_function, refuse_unused
 from align.system.hardware import Hardware
 from align.system.terminal import say
 
@@ -31,13 +31,14 @@ class Scores:
     unscored: frozenset[int] = frozenset()  # the replies to which no reward applied
 
     def earned(self) -> list[float | None]:
-        """The totals, with None for a reply to which no reward applied."""
+        """Return the totals, with None for a reply to which no reward applied."""
         return [None if row in self.unscored else total for row, total in enumerate(self.totals)]
 
 
 class Rewards:
     def __init__(self, parts: Sequence[FunctionReward | ModelReward], weights: Sequence[float] | None = None) -> None:
-        self.parts, self.weights = parts, weights or [1.0] * len(parts)
+        self.parts = parts
+        self.weights = weights or [1.0] * len(parts)
         names = [part.name for part in parts]
         self.names = [f"{name} {place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
         self.functions = [part.function for part in parts if isinstance(part, FunctionReward)]
@@ -95,13 +96,15 @@ def _filled(scores: Sequence[float | None], otherwise: float = 0.0) -> list[floa
 
 def _without_advantage(totals: Sequence[float | None], responses: Sequence[Response]) -> list[float]:
     """A reply without a score gets its group's mean, or else the batch's, and so is neither favoured nor punished."""
-    in_the_batch, filled = _filled(totals), list[float]()
+    in_the_batch = _filled(totals)
+    filled: list[float] = []
     for group in by_prompt(responses):
         start = len(filled)
         filled += _filled(totals[start : start + len(group)], otherwise=in_the_batch[start])
     return filled
 
 
+@executing_files_once()
 def load_judges(
     options: RewardSourceOptions,
     hardware: Hardware,
@@ -109,7 +112,7 @@ def load_judges(
     functions: Sequence[UserFunction] = (),
     trunk: lm.Trunk | None = None,
 ) -> dict[str, Rewards]:
-    """--reward and --judge, where they are given and score replies one by one, checked against the examples.
+    """Load whichever of --reward and --judge are given, and check them against the examples.
 
     `functions` are the user's others, which share --settings. A reward model that is an adapter on `trunk` runs on it.
     """

@@ -26,9 +26,10 @@ class FunctionReward:
 
     def __init__(self, function: str | Callable[..., Any], settings: Mapping[str, Any], steps: int = 1) -> None:
         """`steps` is the length of the run, which a function may ask for before training has begun."""
-        self.ours = isinstance(function, str) and function.lower().startswith(BUILT_IN)
-        self.function = UserFunction(_built_in(str(function)) if self.ours else function, settings)
-        self.name, names = self.function.name, self.function.names
+        self.is_built_in = isinstance(function, str) and function.lower().startswith(BUILT_IN)
+        self.function = UserFunction(_built_in(str(function)) if self.is_built_in else function, settings)
+        self.name = self.function.name
+        names = self.function.names
         self.follows_trl = "completions" in names or (
             bool(names & {"completion_ids", "prompts"}) and not names & {"response", "responses"}
         )
@@ -69,7 +70,7 @@ class FunctionReward:
             responses = [Response(example, "")]
             offered = self.offered(responses, {})
             self.function.check(offered, example.place)
-            if self.ours:  # trying it costs nothing, and has no side effect
+            if self.is_built_in:  # trying it costs nothing, and has no side effect
                 try:
                     self.function(offered)
                 except Exception as error:
@@ -77,7 +78,7 @@ class FunctionReward:
         self._require_the_reply()
 
     def offered(self, responses: Sequence[Response], logged: Logged) -> dict[str, Any]:
-        """The arguments for one call. What the function passes to `log_metric` lands in `logged`."""
+        """Return the arguments for one call. What the function passes to `log_metric` lands in `logged`."""
 
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
@@ -104,7 +105,7 @@ class FunctionReward:
         return RewardFailed(f"{self.name} raised {type(error).__name__}: {error}, {where(responses)}.")
 
     def scores(self, result: Any, responses: Sequence[Response]) -> list[Score]:
-        """From what one call returned to a checked score for each of its replies."""
+        """Turn what one call returned into a checked score for each of its replies."""
         results = _plain(result) if self.batched else [result]
         if not isinstance(results, list) or len(results) != len(responses):
             raise RewardFailed(
@@ -118,8 +119,8 @@ class FunctionReward:
         by_token = isinstance(result, list) and len(result) == len(response.tokens) > 0
         numbers = [_number(each) for each in (result if by_token else [result])]
         if not all(abs(number) < 1e30 for number in numbers):  # fp32 must hold it
-            tokens = f", or one for each of its {len(response.tokens)} tokens" * bool(response.tokens)
-            none = ", or None where it does not apply" * self.follows_trl
+            tokens = f", or one for each of its {len(response.tokens)} tokens" if response.tokens else ""
+            none = ", or None where it does not apply" if self.follows_trl else ""
             raise RewardFailed(
                 f"{self.name} returned {result!r:.60} {where([response])}. A reward is one finite number{tokens}{none}."
             )
@@ -127,8 +128,9 @@ class FunctionReward:
 
 
 def where(responses: Sequence[Response]) -> str:
-    """The words by which a message names the replies of one call."""
-    first, others = responses[0], f" and {len(responses) - 1} more" * (len(responses) > 1)
+    """Return the words by which a message names the replies of one call."""
+    first = responses[0]
+    others = f" and {len(responses) - 1} more" if len(responses) > 1 else ""
     return f"on the reply {last_said(first.reply, 'assistant')!r:.200} to {first.example.place}{others}"
 
 
@@ -140,7 +142,10 @@ def _built_in(name: str) -> Callable[..., Any]:
 
 
 def _plain(result: Any) -> Any:
-    return result.tolist() if hasattr(result, "tolist") else list(result) if isinstance(result, tuple) else result
+    """Turn an array, a tensor or a tuple into Python's own numbers and lists."""
+    if hasattr(result, "tolist"):
+        return result.tolist()
+    return list(result) if isinstance(result, tuple) else result
 
 
 def _number(result: Any) -> float:

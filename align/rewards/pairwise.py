@@ -35,25 +35,27 @@ class PairwiseJudge:
         self.model = lm.load_policy(pretrained, hardware)
         self._letters = tuple(Reply(ids) for ids in self.renderer.ids(["A", "B"]))
         empty = self._question("", "", "")
-        self._room = min(LONGEST, (self.renderer.context - len(empty.prompt)) // 4)
+        self._max_tokens = min(LONGEST, (self.renderer.context - len(empty.prompt)) // 4)
 
     def __call__(self, pairs: Sequence[tuple[Response, Response]]) -> list[float]:
-        """For each pair, the chance that its first reply is the better."""
+        """Return, for each pair, the chance that its first reply is the better."""
         groups = []
         for first, second in pairs:
             turns = as_messages(first.example.prompt, "user")
-            talk = self._cut(
-                "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns), slice(-self._room, None)
+            conversation = self._truncate(
+                "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns), slice(-self._max_tokens, None)
             )
-            a, b = (self._cut(last_said(side.reply, "assistant"), slice(self._room)) for side in (first, second))
-            groups += [self._question(talk, a, b), self._question(talk, b, a)]
+            a, b = (
+                self._truncate(last_said(side.reply, "assistant"), slice(self._max_tokens)) for side in (first, second)
+            )
+            groups += [self._question(conversation, a, b), self._question(conversation, b, a)]
         logp = lm.infer(self.model, groups, "logp").logp.sum(1).view(-1, 2, 2)
-        leads = logp[..., 0] - logp[..., 1]
-        chances = ((leads[:, 0] - leads[:, 1]) / 2).double().sigmoid().tolist()
+        log_odds_of_a = logp[..., 0] - logp[..., 1]
+        chances = ((log_odds_of_a[:, 0] - log_odds_of_a[:, 1]) / 2).double().sigmoid().tolist()
         return [0.5 if a.reply == b.reply else chance for (a, b), chance in zip(pairs, chances, strict=True)]
 
-    def _cut(self, text: str, kept: slice) -> str:
-        """Without special tokens, so that a reply cannot close the question and answer it."""
+    def _truncate(self, text: str, kept: slice) -> str:
+        """Keep these tokens of the text, less special ones, so that a reply cannot close the question and answer it."""
         return self.renderer.tokenizer.decode(self.renderer.ids([text])[0][kept], skip_special_tokens=True)
 
     def _question(self, *texts: str) -> Group:

@@ -33,7 +33,7 @@ def on_this_machine() -> int:
 
 
 def is_main() -> bool:
-    """Whether this is the process that writes and prints."""
+    """Return whether this is the process that writes and prints."""
     return rank() == 0
 
 
@@ -67,7 +67,7 @@ def _distributed() -> Any:
 
 
 def gather(value: Item) -> list[Item]:
-    """Every process's value, in order. Tensors in it should be on the CPU."""
+    """Return every process's value, in order. Tensors in it should be on the CPU."""
     values = [value] * count()
     if count() > 1:
         _distributed().all_gather_object(values, value)
@@ -75,21 +75,21 @@ def gather(value: Item) -> list[Item]:
 
 
 def add_up(tensor: Any) -> Any:
-    """The sum over processes, in place."""
+    """Sum the tensor over the processes, in place."""
     if count() > 1:
         _distributed().all_reduce(tensor)
     return tensor
 
 
 def share(costs: Sequence[float]) -> slice:
-    """This process's run of some items, such that each gets about the same cost. It may be empty."""
+    """Return this process's slice of some items, such that each process gets about the same cost. It may be empty."""
     middles = [end - cost / 2 for end, cost in zip(accumulate(costs), costs, strict=True)]
     start, stop = (bisect_left(middles, sum(costs) * place / count()) for place in (rank(), rank() + 1))
     return slice(start, stop if rank() + 1 < count() else len(costs))
 
 
 def spread(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-    """`work` on each process's share of the items, with the results joined."""
+    """Run `work` on each process's share of the items, and join the results."""
     own = items[share([1] * len(items))]
     outcomes: list[Any] = gather(_attempt(work, own) if own else [])
     return [result for outcome in outcomes for result in _unless_failed(outcome)]

@@ -14,7 +14,7 @@ def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
 
 @contextmanager
 def seeded_torch(seed: int, device: Any = None) -> Iterator[None]:
-    """For what torch draws from its global generators, such as new weights. The caller's state is put back."""
+    """Seed torch's global generators, which draw new weights, within this block. The caller's state is put back."""
     import torch  # here, so that reading data needs no torch
 
     gpus = [device] if device is not None and device.type == "cuda" else []

@@ -62,7 +62,8 @@ class Watchdog:
     def on_guard(self) -> Iterator[None]:
         """Where the run can be saved, an interrupt within this block becomes `RewardInterrupted`."""
         run, stop, finished = current_run.get(), stop_request.get(), threading.Event()
-        self._describe, self._began = lambda: "A reward function", time.monotonic()
+        self._describe = lambda: "A reward function"
+        self._began = time.monotonic()
         self._noticed = self._interrupted = False
         thread = threading.Thread(target=self._watch, args=(run, stop, finished), daemon=True)
         try:
@@ -98,7 +99,8 @@ class Watchdog:
             began = self._began
             seconds = time.monotonic() - began
             if seconds >= self._patience and noticed_call != began:
-                noticed_call, self._noticed = began, True
+                noticed_call = began
+                self._noticed = True
                 if run is not None:
                     run.report_hang(True)
                 advice = "saves the run, and the mended function resumes it" if stop else "stops it"
@@ -111,7 +113,7 @@ class Watchdog:
 
 
 def _interrupt_main_thread() -> None:
-    """As a second Ctrl-C does. Only a signal to that very thread wakes it from a blocking call."""
+    """Interrupt it as a second Ctrl-C does. Only a signal to that very thread wakes it from a blocking call."""
     if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:
