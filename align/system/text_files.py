@@ -5,20 +5,25 @@ import io
 from align.errors import UserError
 from align.system.terminal import say
 
-# Given every encoding to choose from, chardet takes short Western files for Central European ones.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_READ = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "windows-1252"]
+# chardet cannot tell these surely from one another, so they are refused. Without them to choose from, it would call
+# such files Windows-1252. With every encoding, it would take short Western files for Central European or Hebrew ones.
+_REFUSED = ["cp1251", "cp1253", "gb18030", "big5hkscs", "cp932", "cp949"]
 
 
 def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
     """Return the bytes as text, in the encoding that chardet finds. Every kind of line end becomes a line feed."""
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    known = _READ + _REFUSED
+    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=known, no_match_encoding="utf-8")
     encoding = found["encoding"]
     if encoding is None:
         raise UserError(
             f"{file} does not look like text. If it is, take out its control characters and save it as UTF-8."
         )
+    if encoding.lower() not in _READ:
+        raise UserError(f"{file} is not UTF-8, UTF-16 or Windows-1252: it looks like {encoding}. Save it as UTF-8.")
     try:
         data.decode(encoding)  # now, so that an error can name its line
     except UnicodeDecodeError as error:

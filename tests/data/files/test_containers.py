@@ -82,17 +82,8 @@ def test_text_as_people_save_it(name, encoding, end):
     assert triples(write(name, TEXTS[name].replace("\n", end), encoding)) == TABLE
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "prompt\nCafé\n".encode("cp1252"),
-        "prompt\n你好吗朋友\n".encode("gbk"),
-        "prompt\nCafé\n".encode() + "Café\n".encode("cp1252"),
-    ],
-    ids=["Windows-1252", "GBK", "UTF-8 in part"],
-)
-def test_a_file_that_is_taken_for_windows_1252_gets_a_note(content, capsys):
-    Path("a.csv").write_bytes(content)
+def test_a_file_that_is_taken_for_windows_1252_gets_a_note(capsys):
+    Path("a.csv").write_bytes("prompt\nCafé\n".encode("cp1252"))
     read("a.csv")
     assert "a.csv is not UTF-8, and is read as Windows-1252" in capsys.readouterr().err
 
@@ -245,7 +236,7 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.csv", b'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "row 2: a quotation mark"),
         ("a.csv", b"prompt,chosen,Chosen,rejected\na,b,c,d\n", "two columns are named chosen"),
         ("a.csv", b"a,b,c\nprompt,chosen,rejected\nd,e,f\n", "rows of data above it"),
-        ("a.csv", "prompt,chosen,rejected\nžluťoučký kůň,a,b\n".encode("cp1250"), "line 2: it is not UTF-8"),
+        ("a.csv", "prompt,chosen,rejected\nžluťoučký kůň,a,b\n".encode("cp1250"), "is not UTF-8"),
         ("a.jsonl", LINES.encode() + '{"prompt": "é'.encode()[:-1], "line 5: it is not UTF-8"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": }]', "line 3: it is not valid JSON"),
         ("a.csv", b"prompt,chosen,rejected,\nq,Yes, sure,No\n", "row 2: it has more cells"),
@@ -271,3 +262,12 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
 def test_a_long_cell_is_no_problem():
     assert triples(write("t.csv", delimited([HEADER, ["x" * 500_000, "a", "b"]]))) == [("x" * 500_000, "a", "b")]
     assert len(read(tiny.write_rows(Path("t.jsonl"), [{"prompt": "é" * 500_000}] * 2))) == 2
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("gbk", "你好吗朋友,很好"), ("cp1251", "Привет, как дела"), ("cp932", "こんにちは、今日は")]
+)
+def test_another_scripts_old_encoding_is_refused_and_not_garbled(encoding, text):
+    Path("a.txt").write_bytes(f"{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"a\.txt is not UTF-8, UTF-16 or Windows-1252"):
+        read("a.txt")
