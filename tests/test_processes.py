@@ -94,7 +94,7 @@ def every_case(model, reward, folder):
         tensors += [
             x for each in (ppo.optimiser, ppo.critic_optimiser) for s in each._adam.state.values() for x in s.values()
         ]
-        storages = [lm.sharding.local(x).untyped_storage() for x in tensors]
+        storages = [lm.weights.sharding.local(x).untyped_storage() for x in tensors]
         held[shard] = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     bf16 = [tiny.trainer("ppo", model, shard=True, precision="bf16", lora_rank=rank).step() for rank in (None, 2)]
     torch.save({"found": found, "held": held, "bf16": bf16}, folder / f"{dist.get_rank()}.pt")

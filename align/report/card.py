@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from align import algorithms
 from align.options.shared import listed
 from align.report.figures import figures
 from align.report.run import Run
@@ -16,9 +17,9 @@ from align.system.terminal import say
 
 KINDS = {
     "sft": "A language model, fine-tuned on demonstrations",
-    "reward": "A Bradley-Terry reward model, with one output: the higher, the more preferred",
     "agent": "An agent, which `align.agents.load_agent` loads",
 }
+REWARD_MODEL = "A Bradley-Terry reward model, with one output: the higher, the more preferred"
 SHOWN = ("model", "algorithm", "env", "data", "reward", "batch_size", "learning_rate", "beta", "lora_rank", "seed")
 LOADING_OWN_HEAD = f"""Transformers has no sequence classifier for this architecture, so the head is in `{HEAD_FILE}`.
 It reads the last token. For plain text in place of a conversation, take the ids from `tokenizer(text)`.
@@ -49,6 +50,8 @@ def write_card(run: Run) -> None:
     command = options["command"]
     has_own_head = (card.parent / HEAD_FILE).is_file()
     kind = KINDS.get(command, f"A language model, aligned by {command.upper()}")
+    if command in algorithms.reward_model_trainers():
+        kind = REWARD_MODEL
     lines = ["---", yaml.safe_dump(_metadata(run, has_own_head)).strip(), "---", "", f"{kind}.", ""]
     if has_own_head:
         lines.append(LOADING_OWN_HEAD)
@@ -73,7 +76,7 @@ def _metadata(run: Run, has_own_head: bool) -> dict[str, Any]:
     if command == "agent":
         return metadata
     metadata["library_name"] = "transformers"
-    if command != "reward":
+    if command not in algorithms.reward_model_trainers():
         metadata["pipeline_tag"] = "text-generation"
     elif not has_own_head:  # no stock pipeline would find the head
         metadata["pipeline_tag"] = "text-classification"

@@ -14,8 +14,8 @@ from align.agents.parts.environments import Transitions
 from align.agents.parts.normaliser import Normaliser
 from align.agents.parts.optimiser import Optimiser
 from align.agents.parts.policies import ActorAndCritic, entropy
-from align.objectives import Episodes
 from align.options.agents import OnPolicy
+from align.rl import Episodes
 
 Options = TypeVar("Options", bound=OnPolicy)
 

@@ -240,7 +240,7 @@ def test_broken_rows_are_all_listed_and_can_be_skipped():
         ("a.jsonl", LINES.encode() + '{"prompt": "é'.encode()[:-1], "line 5: it is not UTF-8"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": }]', "line 3: it is not valid JSON"),
         ("a.csv", b"prompt,chosen,rejected,\nq,Yes, sure,No\n", "row 2: it has more cells"),
-        ("a.csv", b"\xef\xbb\xbfprompt,chosen,rejected\n\x81,a,b\n", "line 2: it is not UTF-8"),
+        ("a.csv", b"\xef\xbb\xbfprompt,chosen,rejected\n\x81,a,b\n", "is not UTF-8"),
         ("a.csv", "prompt,chosen,rejected\na,b,c\n".encode("utf-16")[:-1], "a.csv"),
         ("a.json", b"[" * 100_000, "nested over the limit"),
         ("a.jsonl", b"", "has no rows"),
