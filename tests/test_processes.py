@@ -217,7 +217,7 @@ def test_no_thread_outlives_processes_that_meet_before_the_trainers_are_imported
     Path("early.py").write_text(
         "import atexit, pathlib\n"
         "atexit.register(lambda: print(*map(pathlib.Path.read_text, pathlib.Path('/proc/self/task').glob('*/comm'))))\n"
-        "from align import processes\nprocesses.join()\nimport torch.distributed.nn\n"
+        "from align.system import processes\nprocesses.join()\nimport torch.distributed.nn\n"
     )
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     done = subprocess.run([sys.executable, *launcher, f"--master-port={free_port()}", "early.py"], capture_output=True)

@@ -38,6 +38,13 @@ def function_names() -> dict[str, str]:
 
 
 def function(command: str) -> Callable[..., Any]:
+    """Return the command's function. Each call of it executes a user's file once, for all that the file supplies."""
+    from align.system.functions import executing_files_once
+
+    return executing_files_once()(_find(command))
+
+
+def _find(command: str) -> Callable[..., Any]:
     if command not in LOCATIONS:
         return _module("training").training_function(command)
     location = LOCATIONS[command]

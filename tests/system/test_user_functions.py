@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import align
 from align.errors import UserError
 from align.system.functions import executing_files_once, load_function
 
@@ -61,3 +62,13 @@ def test_two_files_with_one_name_and_the_same_text_stay_apart():
         counts = [load_function(f"{folder}/mine.py:count") for folder in ("a", "b")]
     assert [count() for count in counts] == [1, 0]
     assert pickle.loads(pickle.dumps(counts)) == counts  # as a process pool sends a function, by its module's name
+
+
+def test_a_command_executes_a_file_once_for_its_checks_and_all_its_stages():
+    Path("mine.py").write_text("with open('log.txt', 'a') as log: log.write('x')\ndef ones(mask): return mask.float()")
+    stage = "{command: agent, algorithm: ppo, env: Bandit, steps: 16, eval_episodes: 1, advantage: 'mine.py:ones'}"
+    Path("two.yaml").write_text(f"stages:\n  first: {stage}\n  second: {stage}\n")
+    align.run_recipe("two.yaml", out="a")
+    assert Path("log.txt").read_text() == "x"
+    align.run_recipe("two.yaml", out="b")
+    assert Path("log.txt").read_text() == "xx"
