@@ -27,14 +27,15 @@ class PPOTrainer(OnlineTrainer):
         # 1. Sample replies from the policy, and score them.
         rollout = self.collect()
         mask = rollout.mask
-        old_logp = rollout.replies.exact_logp(self.policy)  # the sampler's own in fp32, which saves a pass
+        old_logp = rollout.replies.exact_logp(self.policy)  # in fp32 the sampler's own will do, which saves a pass
 
         # 2. Every token pays β times its KL from the reference model, and the last one earns the reply's score.
+        # A reward function that scores token by token has its part of the score paid where it was earned.
         kl = rl.kl_estimate(old_logp, rollout.ref_logp)
         rewards = rollout.token_rewards + rl.kl_shaped_rewards(rollout.final_rewards, kl, mask, self.kl.beta)
 
-        # 3. Fit the critic to the returns. The paper does this after GAE, but GAE needs the critic's old values,
-        # and its first training pass gives those without a pass of their own. The result is the same.
+        # 3. Fit the critic to the returns. This usually follows GAE, but GAE needs the critic's old values, and its
+        # first training pass gives those without a pass of their own. With dropout off, the result is the same.
         old_values, critic_updates = self.update_critic(rollout, rewards)
 
         # 4. Estimate each token's advantage by GAE, and whiten them. A user's --advantage takes their place.
@@ -59,7 +60,7 @@ class PPOTrainer(OnlineTrainer):
     def actor_loss(self, batch: PolicyBatch) -> Tensor:
         """Return each token's -min(ρA, clip(ρ, 1 - ε, 1 + ε)A), where ρ = π / π_old."""
         surrogate = rl.clipped_surrogate(batch.logp - batch.old_logp, batch.advantages, self.options.clip)
-        return self.objective.final_loss(surrogate, batch)  # with any --loss and --entropy-coef
+        return self.objective.final_loss(surrogate, batch)  # a user's --loss replaces it; --entropy-coef adds a bonus
 
     def critic_loss(self, values: Tensor, old_values: Tensor, rewards: Tensor, mask: Tensor) -> Tensor:
         """Return each token's ½(V - return)², with V clipped about its old value. Returns come from the old values."""
@@ -79,7 +80,7 @@ class PPOTrainer(OnlineTrainer):
         updates = [self._update_critic_once(rollout, first, rewards, old_values=None)]
         old_values[first] = updates[0].outputs.values
 
-        if self.has_signal:
+        if self.has_signal:  # until some reply has earned another reward than the rest, neither model is updated
             for minibatch in later:
                 updates.append(self._update_critic_once(rollout, minibatch, rewards, old_values))
         return old_values, updates
