@@ -28,7 +28,7 @@ def clear(run: Path) -> None:
     """Delete the files of the run in this folder, and those of its stages. Its summary stays, marked as discarded."""
     if (summary := find_summary(run)) is None:
         return
-    adopt_old_card(run, summary)
+    adopt_old_files(run, summary)
     with replacing(run / "summary.json") as draft:  # first, so that a kill leaves nothing that looks like a run
         draft.write_text(to_json(summary | {"status": "discarded"}, indent=2), encoding="utf-8")
     for name, stage in summary.get("stages", {}).items():
@@ -45,16 +45,22 @@ def clear(run: Path) -> None:
         remove_empty_folders(run / name)
 
 
-def adopt_old_card(run: Path, summary: Metrics) -> None:
-    """Add the card of a format 1 run, which kept no manifest, to align's own files, unless the user has edited it.
+def adopt_old_files(run: Path, summary: Metrics) -> None:
+    """Give the model and adapter of a format 1 run the manifest that they lack, without what the user has edited."""
+    for folder in (run / "model", run / "adapter"):
+        if "migrated_from" in summary and folder.is_dir() and manifest.listed_files(folder) is None:
+            files = [*manifest.own_files(folder), *folder.glob(manifest.CARD)]
+            manifest.write_manifest(folder, [file for file in files if not _was_edited(file, run, summary)])
 
-    It counts as unedited if it is no newer than the summary, and has only the lines that align wrote.
-    """
-    card = run / "model" / manifest.CARD
-    if "migrated_from" not in summary or not card.is_file() or manifest.listed_files(card.parent) is not None:
-        return
+
+def _was_edited(file: Path, run: Path, summary: Metrics) -> bool:
+    """Whether a text file is newer than the summary, or is a card with a line that align did not write."""
+    if file.suffix == ".safetensors":  # a copy of the run may have taken long over these
+        return False
+    if file.stat().st_mtime > (run / "summary.json").stat().st_mtime + _MTIME_TOLERANCE:
+        return True
+    if file.name != manifest.CARD:
+        return False
     verdict = {finding["text"] for finding in summary.get("verdict", ())}
-    lines = card.read_text(encoding="utf-8", errors="replace").splitlines()
-    untouched = card.stat().st_mtime <= (run / "summary.json").stat().st_mtime + _MTIME_TOLERANCE
-    if untouched and all(line in verdict or _CARD_LINE.fullmatch(line) for line in lines):
-        manifest.add_to_manifest(card)
+    lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
+    return not all(line in verdict or _CARD_LINE.fullmatch(line) for line in lines)

@@ -19,7 +19,7 @@ from align.options.resuming import RESOLVED
 from align.options.shared import Resumable, listed
 from align.options.stored import INPUTS, find_summary, places
 from align.records import CONTENTS, LOGS, Metrics
-from align.runs.clearing import adopt_old_card, clear
+from align.runs.clearing import adopt_old_files, clear
 from align.runs.fingerprints import fingerprints, local_path
 from align.runs.identity import differences, extends, is_lifted
 from align.stored import manifest
@@ -133,7 +133,7 @@ class RunFolder:
     @processes.on_main
     def _prepare(self, earlier: Metrics) -> None:
         if earlier:
-            adopt_old_card(self.path, earlier)
+            adopt_old_files(self.path, earlier)
             return
         for run in (self.path, *self._stages):
             clear(run)

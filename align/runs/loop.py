@@ -94,6 +94,10 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
 
 def _run(learner: Learner, folder: RunFolder, options: LearnerOptions, review: Review) -> None:
     plan = {"planned_steps": learner.steps, "first_planned": folder.summary.get("first_planned", learner.steps)}
+    # An earlier release may have made other tokens of the data, and a mended function gives other rewards.
+    scores_may_differ = "model" in folder.recipe and (
+        "migrated_from" in folder.summary or folder.summary.get("to_mend")
+    )
 
     def allow_mending(allowed: bool) -> None:
         """Note whether the run may resume with a changed reward function, as it may after one failed or hung."""
@@ -103,6 +107,8 @@ def _run(learner: Learner, folder: RunFolder, options: LearnerOptions, review: R
         try:
             loop = _Loop(learner, folder, options, review)
             with watching(learner, allow_mending):
+                if scores_may_differ:
+                    loop.rescore_best()
                 loop.train()
                 loop.finish()
         except BaseException as error:
@@ -141,6 +147,23 @@ class _Loop:
         if self.progress.best_score == math.inf:
             _, self.progress.best_score = limit_passed(str(self.progress.stopped))
         self.progress.stopped = None
+
+    def rescore_best(self) -> None:
+        """Validate the best step again, so that later steps are compared with a score on the same terms."""
+        learner, progress = self.learner, self.progress
+        if progress.best_step is None or learner.done == 0:
+            return
+        if progress.best_step == 0:
+            progress.best_score = learner.floor
+        elif progress.best_step == learner.done:
+            progress.best_score = learner.validate().get("score", -math.inf)
+        else:
+            learner.load_weights(self.checkpoints.load_best(progress.best_step))
+            progress.best_score = learner.validate().get("score", -math.inf)
+            state, _ = self.checkpoints.load()
+            assert state is not None
+            learner.load_state_dict(state)
+        self._save()
 
     @property
     def ended(self) -> bool:

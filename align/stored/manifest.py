@@ -53,6 +53,11 @@ def add_to_manifest(file: Path) -> None:
     _write_manifest(file.parent, digests | {file.name: _digest(file)})
 
 
+def write_manifest(folder: Path, files: Iterable[Path]) -> None:
+    """Count these files, and no others, as align's."""
+    _write_manifest(folder, _digests(files, folder))
+
+
 def is_complete(folder: Path) -> bool:
     """Whether the folder has an entry point, which is the last file to be installed."""
     return any((folder / name).is_file() for name in ENTRY_POINTS)

@@ -81,11 +81,11 @@ class DPOTrainer(PairTrainer):
         return torch.tensor([self._cached_ref_logp[key] for key in keys], device=self.hardware.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"reference": dict(self._cached_ref_logp)}
+        return super().state_dict() | {"ref_logp": dict(self._cached_ref_logp)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._cached_ref_logp = dict(state["reference"])
+        self._cached_ref_logp = dict(state.get("ref_logp", {}))  # what 0.1.0 cached may be of a rounded reference
 
 
 def _cache_key(group: Group, reply: Reply) -> str:

@@ -18,6 +18,7 @@ from align.rollouts.calibration import Calibration
 from align.rollouts.collector import Collector
 from align.rollouts.episodes import Rollout
 from align.rollouts.metrics import rollout_metrics
+from align.system import processes
 from align.system.seeds import seeded_torch
 from align.trainers.actor import ActorLoop, ActorUpdate
 from align.trainers.base import Trainer
@@ -44,7 +45,7 @@ class OnlineTrainer(Trainer):
         self.collector = Collector(self.policy, self.reference, self.renderer, self.reward, training, options)
         self.kl = rl.KLCoefficient(options.beta, options.kl_target)
         self._calibrated = False
-        resuming = (options.out / "checkpoints" / "last.pt").exists() and not options.restart
+        resuming = not options.restart and processes.on_main((options.out / "checkpoints" / "last.pt").exists)()
         if not resuming:  # now, so that a broken reward is refused before anything is written
             self._calibrate()
 

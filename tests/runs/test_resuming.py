@@ -297,3 +297,33 @@ def test_twenty_steps_extended_to_two_hundred_learn_as_much_as_a_fresh_two_hundr
     gain = fresh["loss_before"] - fresh["loss"]
     assert gain > 1
     assert extended["loss"] - fresh["loss"] < 0.15 * gain
+
+
+def edit_checkpoint(run, change):
+    checkpoint = torch.load(f"{run}/checkpoints/last.pt")
+    change(checkpoint)
+    torch.save(checkpoint, f"{run}/checkpoints/last.pt")
+
+
+@pytest.mark.parametrize("best_is_last", [False, True])
+def test_an_old_runs_best_score_on_other_tokens_does_not_outrank_new_training(best_is_last):
+    step = summary_of("finished/sft")["best_step"] - (not best_is_last)
+    next(Path("finished/sft/checkpoints").glob("best-*.pt")).rename(f"finished/sft/checkpoints/best-{step}.pt")
+    edit_checkpoint("finished/sft", lambda saved: saved["progress"].update(best_score=-1e-3, best_step=step))
+    assert align.train_sft(out="finished/sft", steps=12)["best_step"] == 12
+
+
+def test_an_old_dpo_runs_cached_reference_is_not_trusted():
+    edit_checkpoint("interrupted/dpo", lambda saved: saved["learner"].update(reference=None))
+    assert align.train_dpo(out="interrupted/dpo")["eval"]["loss"] == pytest.approx(
+        summary_of("finished/dpo")["eval"]["loss"], abs=1e-5
+    )
+
+
+def test_a_file_that_was_edited_in_an_old_runs_model_is_kept():
+    edited = Path("finished/sft/model/generation_config.json")
+    edited.write_text('{"eos_token_id": [1, 2]}')
+    later = Path("finished/sft/summary.json").stat().st_mtime + 60
+    os.utime(edited, (later, later))
+    align.train_sft(out="finished/sft", steps=9)
+    assert [file.read_text() for file in edited.parent.glob("*.yours")] == ['{"eos_token_id": [1, 2]}']

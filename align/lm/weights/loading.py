@@ -81,7 +81,8 @@ def critic_from(source: Model, rank: int | None = None) -> Model:
     trunk = source.trunk
     if not rank:
         stock, _ = load_stock(transformers.AutoModel, trunk.pretrained, torch.float32)
-        critic = Model(Trunk(stock, trunk.pretrained, trunk.hardware), head)
+        hardware = lineage(trunk.pretrained, trunk.hardware, trained_whole=True).hardware
+        critic = Model(Trunk(stock, trunk.pretrained, hardware), head)
         _probe(critic)
         return _make_trainable(critic, "critic", None)
     if source.head is not None and source.adapter is not None:

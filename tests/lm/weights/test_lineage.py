@@ -213,3 +213,10 @@ def test_an_export_from_memory_has_the_earlier_adapters_and_does_not_claim_the_n
     trainer.export(Path("after"))
     assert Path("after/adapter/align.json").read_text().splitlines()[1] == record
     torch.testing.assert_close(logp(tiny.policy("after")), logp(tiny.policy("before")), atol=0.05, rtol=0)
+
+
+def test_a_whole_critic_from_a_lora_reward_model_is_not_rounded(chat_model):
+    align.train_reward(model=chat_model, data=tiny.pairs(), steps=1, lora_rank=2, out="reward")
+    trainer = tiny.trainer("ppo", chat_model, reward="reward", precision="bf16")
+    assert (trainer.policy.trunk.dtype, trainer.critic.trunk.dtype) == (torch.bfloat16, torch.float32)
+    assert trainer.step()["rejected"] == 0
