@@ -1,21 +1,22 @@
 """From a user's file, as bytes, to text."""
 
 import io
+from collections.abc import Sequence
 
 from align.errors import UserError
 from align.system.terminal import say
 
 _READ = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "windows-1252"]
 # chardet cannot tell these surely from one another, so they are refused. Without them to choose from, it would call
-# such files Windows-1252. With every encoding, it would take short Western files for Central European or Hebrew ones.
-_REFUSED = ["cp1251", "cp1253", "gb18030", "big5hkscs", "cp932", "cp949"]
+# such files Windows-1252. A text as short as a recipe gives it too little to tell them from that.
+OTHER_SCRIPTS = ["cp1251", "cp1253", "gb18030", "big5hkscs", "cp932", "cp949"]
 
 
-def as_lines(data: bytes, file: object) -> io.TextIOWrapper:
+def as_lines(data: bytes, file: object, refused: Sequence[str] = ()) -> io.TextIOWrapper:
     """Return the bytes as text, in the encoding that chardet finds. Every kind of line end becomes a line feed."""
     import chardet
 
-    known = _READ + _REFUSED
+    known = [*_READ, *refused]
     found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=known, no_match_encoding="utf-8")
     encoding = found["encoding"]
     if encoding is None:

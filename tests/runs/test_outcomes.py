@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,9 +59,10 @@ def test_the_model_is_the_step_with_the_best_reward_net_of_kl_and_is_reported_on
 )
 def test_noise_in_dpos_held_out_loss_throws_no_later_step_away(base_model, monkeypatch, losses, best):
     def judged(trainer, _):
-        return {"loss": losses[trainer.done - 1], "loss_error": 0.01, "accuracy": None, "pairs": 1}
+        metrics = {"loss": losses[trainer.done - 1], "loss_error": 0.01, "accuracy": None, "pairs": 1}
+        return SimpleNamespace(metrics=lambda: metrics)
 
-    monkeypatch.setattr(DPOTrainer, "_judge", judged)
+    monkeypatch.setattr(DPOTrainer, "evaluate_on", judged)
     summary = align.train_dpo(model=base_model, data=tiny.pairs(), eval_fraction=0.4, steps=3, eval_every=1)
     assert summary["best_step"] == best
 

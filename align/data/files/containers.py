@@ -14,7 +14,7 @@ from align.data.files.tables import Rows
 from align.data.files.workbooks import workbook_rows
 from align.errors import UserError, first_line
 from align.options.shared import DatasetOptions
-from align.system.text_files import as_lines
+from align.system.text_files import OTHER_SCRIPTS, as_lines
 
 JSON = {".json", ".jsonl", ".ndjson"}
 DELIMITED = {".csv", ".tsv", ".tab"}
@@ -77,4 +77,4 @@ def _open_text(path: Path) -> io.TextIOWrapper:
         data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_UNPACKED_BYTES + 1)
         if len(data) > MAX_UNPACKED_BYTES:
             raise UserError(f"{path} unpacks to over the limit of 4 GiB. Split it into several files.")
-    return as_lines(data, path)
+    return as_lines(data, path, refused=OTHER_SCRIPTS)
