@@ -22,7 +22,7 @@ class RMSNorm(nn.Module):
 def use_fused_layers(stock: nn.Module, rms_norm: type[RMSNorm]) -> None:
     for module in list(stock.modules()):
         for name, child in module.named_children():
-            if type(child).__name__ == "NewGELUActivation":  # which keeps five tensors for its gradient, and not one
+            if type(child).__name__ == "NewGELUActivation":  # which keeps four tensors for its gradient, and not one
                 setattr(module, name, nn.GELU("tanh"))
             elif _is_plain_rms_norm(child):
                 setattr(module, name, rms_norm(child))
