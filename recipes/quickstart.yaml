@@ -4,6 +4,7 @@
 model: distilbert/distilgpt2
 max_new_tokens: 16
 eval_fraction: 0.2
+keep_checkpoint: false
 stages:
   pairs:
     data: ${here}/openings.txt

@@ -5,11 +5,13 @@ import torch
 import transformers
 from hypothesis import settings
 
+from align.system import optional
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
+optional.bitsandbytes()  # before stock peft does, with which it would fetch a kernel from the hub
 torch.set_num_threads(1)  # tiny models only lose time to threads
 
 # These must hold on whatever device `auto` takes. The rest compare with tensors on the CPU, fork, or need two GPUs.

@@ -3,12 +3,14 @@
 import atexit
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from align.checks.game import TokenGame
 from align.errors import OverBudget
 from align.options import PPOOptions, as_recipe
 from align.records import Group, Reply
+from align.runs.checkpoints import Checkpoints
 from align.system import processes
 from align.trainers import PPOTrainer
 from tests import tiny
@@ -183,6 +186,51 @@ def test_a_sharded_run_that_runs_out_of_memory_exits_and_resumes_with_half(chat_
     )
 
 
+def sharded_run(given, apart=False):
+    """With `apart`, each process has a folder of its own, as on machines that share none."""
+    if apart:
+        Path(os.environ["RANK"]).mkdir(exist_ok=True)
+        os.chdir(os.environ["RANK"])
+    align.train_ppo(**given, shard=True)
+
+
+def sharded_runs(given):
+    for out in ("two", "one"):
+        sharded_run(given | {"out": out, "steps": 2})
+    sharded_run(given | {"out": "two"})
+    sharded_run(given | {"out": "from one"})
+    sharded_run(given | {"out": "bf16", "precision": "bf16", "lora_rank": 2})
+    for steps in (2, 4):
+        sharded_run(given | {"out": "apart", "steps": steps}, apart=steps == 2)
+
+
+def test_shards_are_saved_as_safetensors_and_resume_on_any_number_of_processes():
+    model = tiny.write_model(Path("model").absolute(), "llama", tiny.CHATML, dtype="bfloat16")
+    tiny.stock(model).to(torch.bfloat16).save_pretrained(model)
+    given = tiny.online(model, eval_every=1, eval_fraction=0.4, learning_rate=1e-4)
+    for out, steps in (("whole", 2), ("whole", 4), ("from one", 2)):
+        align.train_ppo(**given | {"out": out, "steps": steps})
+    on_two(sharded_runs, given)
+
+    (shards,) = Path("one/checkpoints").glob("*.shards")
+    assert sorted(file.name[:11] + file.suffix for file in shards.iterdir()) == [
+        f"shard-0000{number}.safetensors" for number in (1, 2)
+    ]
+    assert Path("one/checkpoints/last.pt").stat().st_size < sum(file.stat().st_size for file in shards.iterdir()) / 5
+    assert [path.name for path in Path("0/apart/checkpoints").iterdir()] == ["last.pt"]
+    shutil.copytree("one", "damaged")
+    next(Path("damaged/checkpoints", shards.name).iterdir()).unlink()
+    with pytest.raises(align.UserError, match="some of its files are missing"):
+        align.train_ppo(**given, out="damaged")
+
+    align.train_ppo(**given, out="one")
+    expected = tiny.stock("whole/model").state_dict()
+    for run in ("two", "one", "from one", "0/apart"):
+        torch.testing.assert_close(tiny.stock(f"{run}/model").state_dict(), expected, atol=2e-5, rtol=0)
+    merged = peft.PeftModel.from_pretrained(tiny.stock(model).float(), "bf16/adapter").merge_and_unload()
+    torch.testing.assert_close(tiny.stock("bf16/model").state_dict(), merged.state_dict(), atol=1e-6, rtol=0)
+
+
 def node(rank, port, *arguments):
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", f"--node-rank={rank}"]
     command = [sys.executable, *launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "-m", "align", *arguments]
@@ -206,7 +254,7 @@ def test_two_nodes_solve_the_token_game_and_after_a_kill_one_process_finishes_it
 
     def distance(run):
         trainer = PPOTrainer(PPOOptions(**given))
-        trainer.load_state_dict(torch.load(f"{run}/checkpoints/last.pt")["learner"])
+        trainer.load_state_dict(Checkpoints(Path(run)).load()[0])
         assert trainer.done == 100
         return game.distance(trainer)
 

@@ -11,6 +11,7 @@ from align.options import COMMANDS
 from align.records import Group
 from align.stored.pretrained import Pretrained
 from align.system.hardware import Hardware
+from align.system.shards import whole
 
 CHATML = (
     "{{ bos_token }}{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -47,13 +48,14 @@ ARCHITECTURES = {
 }
 
 
-# Qwen2.5's, for runs that need real sizes and no network.
+# Qwen2.5's and Qwen3-8B's, for runs that need real sizes and no network.
 _QWEN = {"vocab_size": 151936, "tie_word_embeddings": True, "max_position_embeddings": 32768}
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 REAL_SHAPES = {
     "0.5B": _QWEN | dict(zip(_NAMES, (896, 4864, 24, 14, 2), strict=True)),
     "1.5B": _QWEN | dict(zip(_NAMES, (1536, 8960, 28, 12, 2), strict=True)),
     "7B": _QWEN | dict(zip(_NAMES, (3584, 18944, 28, 28, 4), strict=True)) | {"tie_word_embeddings": False},
+    "8B": _QWEN | dict(zip(_NAMES, (4096, 12288, 36, 32, 8), strict=True)) | {"tie_word_embeddings": False},
 }
 LFM2_350M = dict(zip(_NAMES, (1024, 6656, 16, 16, 8), strict=True)) | {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}
 
@@ -168,7 +170,7 @@ def trainer(command, model, **changes):
 
 def moments(optimiser):
     """After one step, a tenth of the clipped gradient."""
-    return torch.cat([state["exp_avg"].flatten() for state in optimiser.state_dict()["adam"].values()])
+    return torch.cat([whole(state["exp_avg"]).flatten() for state in optimiser.state_dict()["adam"].values()])
 
 
 def write_rows(path, rows):

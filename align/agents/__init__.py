@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from align.agents.a2c import A2C
 from align.agents.actor_critic import ActorCritic
 from align.agents.bandit import EpsilonGreedy
@@ -58,7 +56,7 @@ def load_agent(run: str | os.PathLike[str], **changes: Any) -> Agent[Any]:
         if ":" in options["env"] and "env" not in changes:
             raise UserError(f"Its environment would import a module. If you trust that: --env {options['env']}")
         agent = make_agent(resolve(AgentOptions, options | {"device": "cpu", "tuned": False} | changes))
-        agent.load_weights(safetensors.torch.load_file(folder / "agent.safetensors"))
+        agent.load_weights(agent.exported_weights(folder))
     except UserError:
         raise
     except Exception as error:  # whatever a damaged file makes its reader raise

@@ -13,12 +13,11 @@ from align.errors import UserError, suggest
 from align.options import COMMANDS, RunOptions
 from align.options.agents import AGENTS, AgentOptions, agent_kind
 from align.options.chains import command_of, find_recipe, shipped_chains
-from align.options.recipes import flag, keyword, read_recipe
+from align.options.recipes import TAKE_SEVERAL_VALUES, flag, keyword, read_recipe
 from align.options.resuming import stored_options, with_stored
 from align.options.shared import LearnerOptions, Options
 
 POSITIONAL = {"data": "data", "agent": "algorithm", "report": "runs"}  # by command, the option that needs no flag
-TAKE_SEVERAL_VALUES = ("data", "eval_data", "runs", "reward", "stop")
 RUN_HELP = (
     "Any option of its stages, such as --data, --steps or --dry-run, goes to every stage that takes it. --ppo.steps 20 "
     "sets it for the stage named ppo. --out is the run folder, and --restart discards what is in it."

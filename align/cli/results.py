@@ -7,6 +7,7 @@ from typing import Any
 
 from align.options import ChatOptions, EvalOptions, PairsOptions, ReportOptions, SampleOptions, ScoreOptions
 from align.options.shared import CheckpointOptions, Options
+from align.options.stored import product_folder
 from align.records import Metrics
 from align.system import processes
 from align.system.files import to_json
@@ -65,12 +66,13 @@ def _run_summary(summary: Metrics, out: Path | None) -> list[str]:
     if "verdict" not in summary:  # no stage trains
         figures = _figures(summary["eval"]) if summary["eval"] else []
         return [*figures, f"The results are in {out}"]
+    model = summary.get("model", product_folder(out))
     return [
         "",
         *_examples(summary.get("examples", ())),
         *_figures(summary["eval"]),
         "",
         *(finding["text"] for finding in summary["verdict"]),
-        f"The model, from step {summary['best_step']:,} of {summary['steps']:,}: {summary.get('model', out / 'model')}",
+        f"The model, from step {summary['best_step']:,} of {summary['steps']:,}: {model}",
         f"The report: {out / 'report.html'}",
     ]

@@ -13,6 +13,7 @@ from align.options import QuickstartOptions, as_recipe, resolve
 from align.options.chains import Stage, chain, command_of, find_recipe
 from align.options.recipes import read_recipe
 from align.options.shared import CheckpointOptions
+from align.options.stored import product_folder
 from align.records import Metrics
 from align.runs.examples import before_and_after
 from align.runs.fingerprints import fingerprints
@@ -117,7 +118,7 @@ def _summarise(stages: Sequence[Stage], folder: runs.RunFolder) -> None:
     trained = [stage for stage in stages if isinstance(stage.options, CheckpointOptions)]
     if trained:
         last = trained[-1]
-        summary["model"] = str(last.output / "model")
+        summary["model"] = str(product_folder(last.output))
         summary["steps"] = done[last.name]["steps"]
         summary["best_step"] = done[last.name]["best_step"]
         summary["verdict"] = processes.on_main(report.review)(folder.path, folder.summary | summary)

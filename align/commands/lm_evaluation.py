@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from align import data, lm
@@ -13,7 +14,7 @@ from align.evaluation import PolicyComparison, judge_reward_model
 from align.options import EvalOptions, resolve
 from align.options.recipes import PYTHON_ROWS, flag
 from align.options.shared import DatasetOptions, LanguageTraining, is_none, listed
-from align.options.stored import INPUTS, whereabouts
+from align.options.stored import INPUTS, product_folder, whereabouts
 from align.records import Example, Metrics
 from align.rewards import FunctionReward, ModelReward, load_any_judges
 from align.runs.examples import before_and_after
@@ -32,7 +33,7 @@ FROM_THE_RUN = ("max_length", "max_new_tokens", "temperature", "stop", "skip_bad
 def evaluate_language_model(options: EvalOptions) -> Metrics:
     pretrained = Pretrained.find(options.model, options.trust_remote_code)
     folders = (Path(options.model), Path(options.model).parent)
-    runs = [run for run in folders if (run / "summary.json").is_file() and (run / "model").exists()]
+    runs = [run for run in folders if (run / "summary.json").is_file() and product_folder(run).exists()]
     summary = _with_inputs_found(runs[0]) if runs else {}
     run = summary.get("options", {})
     unset = {name: run[name] for name in FROM_THE_RUN if name in run and name not in options.model_fields_set}
@@ -117,7 +118,7 @@ def _evaluate_policy(pretrained: Pretrained, options: EvalOptions, summary: Metr
         _validation, prompts = data.split_held_out(prompts)
     judges = load_any_judges(options, hardware, [prompt.example for prompt in prompts])
     policy = lm.load_policy(pretrained, hardware)
-    before = lm.load_policy(reference, hardware)
+    before = lm.load_policy(reference, replace(hardware, in_4bit=policy.trunk.hardware.in_4bit))
     policy.temperature = before.temperature = options.temperature
     size = options.eval_size or DEFAULT_REPLIES
     key = (options.seed, "evaluation", 0)

@@ -22,7 +22,7 @@ from align.stored.runs import is_agent
 from align.system.functions import is_own_code, names_a_function, refuse_unused
 from align.system.hardware import Hardware
 from align.system.terminal import say
-from align.trainers.memory import estimate, plan
+from align.trainers.memory import Planner
 
 ROW_WRITERS = ("pairs", "sample", "score")
 
@@ -153,11 +153,11 @@ class _Preflight:
             for option in ("reward", "judge"):
                 names = listed(getattr(options, option))
                 stand_ins[option] = [self._stand_in(name) for name in names if not shares_the_trunk(name)]
-        with_stand_ins = options.model_copy(update=stand_ins)
+        planner = Planner(options.model_copy(update=stand_ins))
         if options.dry_run:
-            say(f"Stage {stage_name}. {estimate(with_stand_ins)}", result=True)
+            say(f"Stage {stage_name}. {planner.describe(planner.best_fit())}", result=True)
         else:
-            plan(with_stand_ins)
+            planner.check()
 
     def _producer(self, name: Any) -> Any:
         """Return the options of the stage that is to train this model, or None if no stage is."""

@@ -58,11 +58,12 @@ def _train(name: str, given: Mapping[str, Any]) -> Metrics:
     algorithm = algorithms.find(name)
     options = resolve(algorithm.options_class, with_stored(algorithm.options_class, given))
     if options.dry_run:
-        from align.trainers.memory import estimate
+        from align.trainers.memory import Planner
 
-        needed = estimate(options)
-        say(str(needed), result=True)
-        return {"bytes": needed.total, "parts": needed.parts}
+        planner = Planner(options)
+        needed = planner.best_fit()
+        say(planner.describe(needed), result=True)
+        return {"bytes": needed.total, "parts": needed.parts, "host_bytes": needed.host, "disk_bytes": needed.disk}
     return runs.run(algorithm.trainer_class, with_epochs_as_steps(options), review)
 
 

@@ -12,7 +12,7 @@ from align.lm.sampling.requests import Key, Request
 from align.lm.sampling.sampler import Samples, sample
 from align.lm.weights.adapters import scorer_on
 from align.lm.weights.loading import critic_from, load_policy, load_scorer, reference_for
-from align.lm.weights.saving import save
+from align.lm.weights.saving import save, saved_weights
 from align.lm.weights.sharding import place
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "reference_for",
     "sample",
     "save",
+    "saved_weights",
     "scorer_on",
     "tight_order",
     "update",

@@ -11,6 +11,7 @@ from align.lm.model import Model
 from align.lm.shape import ACTIVATIONS, Shape
 from align.records import Group
 from align.system import processes
+from align.system.hardware import Hardware
 from align.system.prefixes import shared_length
 from align.system.terminal import say
 
@@ -32,9 +33,10 @@ class CacheSize(NamedTuple):
     token_bytes: int
 
 
-def cache_size(shape: Shape, micro_tokens: int, number_bytes: int) -> CacheSize:
-    token_bytes = shape.cache_numbers * number_bytes
-    return CacheSize(int(micro_tokens * min(CACHE_TOKENS, CACHE_BYTES / token_bytes)), token_bytes)
+def cache_size(shape: Shape, micro_tokens: int, hardware: Hardware) -> CacheSize:
+    token_bytes = shape.cache_numbers * hardware.dtype.itemsize
+    most_bytes = min(micro_tokens * min(CACHE_TOKENS * token_bytes, CACHE_BYTES), hardware.cache_bytes)
+    return CacheSize(int(most_bytes // token_bytes), token_bytes)
 
 
 def micro_batches(

@@ -87,6 +87,7 @@ class Trunk(nn.Module):
 
         # What is saved as it came: weights that neither train nor are exact in `dtype`, and other towers' settings.
         self.unrounded: dict[Tensor, Tensor] = {}
+        self.rounded_from: Pretrained | None = None  # the files of frozen weights that loading rounded
         self.processor_files: dict[str, bytes] = {}
 
     @cached_property

@@ -1,17 +1,20 @@
 """AdamW on fp32 master weights. In bf16 alone, an update under 1/256 of a weight would round away."""
 
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from align.errors import UserError
+from align.lm.loss_scale import LossScale
 from align.lm.model import Model
 from align.lm.weights.precision import lower_untrained, stays_in_fp32
-from align.lm.weights.sharding import is_sharded, local, part_of, whole
+from align.lm.weights.sharding import fill, local, sharded_like
 from align.stored.architecture import without_towers
 from align.system import processes
+from align.system.shards import is_sharded
 from align.system.torch_private import divide_gradients_by
 
 MAX_REJECTED = 5  # steps in a row that are not finite, before the run stops
@@ -27,6 +30,7 @@ class Optimiser:
         self.model = model
         self.max_grad_norm = max_grad_norm
         self.rejected = 0  # steps in a row that were not finite
+        self._loss_scale = LossScale() if dtype == torch.float16 else None
         self._weights = {name: model.get_parameter(name) for name in model.trained}
         self.masters: dict[str, Tensor] = {}  # or this process's part of each
         self._master_of: dict[Tensor, Tensor] = {}  # of each weight that is in low precision
@@ -75,9 +79,16 @@ class Optimiser:
     def set_rate(self, rate: float) -> None:
         self._adam.param_groups[0]["lr"] = rate
 
+    def backward(self, loss: Tensor) -> None:
+        (loss if self._loss_scale is None else loss * self._loss_scale.value).backward()
+
     @torch.no_grad()
-    def step(self, loss: Tensor) -> tuple[float, bool]:
-        """Clip and apply the gradients, if they and the loss are finite. Returns their norm, and whether they were."""
+    def step(self, loss: Tensor) -> tuple[float, Literal["applied", "not finite", "overflow"]]:
+        """Clip and apply the gradients, if they and the loss are finite. Returns their norm, and the outcome.
+
+        After an overflow in fp16 the loss scale is lower, and the passes should be made again.
+        """
+        scale = 1.0 if self._loss_scale is None else self._loss_scale.value
         squares = _squared_norm(processes.add_up(self._gradients))
         if self.model.trunk.sharded:
             parts = torch.zeros_like(squares)
@@ -86,11 +97,16 @@ class Optimiser:
                     self.masters[name].grad = gradient = local(weight.grad)
                     parts += _squared_norm(gradient)
             squares += processes.add_up(parts)
-        norm = squares.sqrt()
+        norm = squares.sqrt() / scale
         finite = bool(norm.isfinite() & loss.isfinite())
+        if self._loss_scale is not None and finite:
+            self._loss_scale.count_good_step()
+        elif self._loss_scale is not None and loss.isfinite() and self._loss_scale.lower():
+            self.discard()
+            return float(norm), "overflow"
         self.rejected = 0 if finite else self.rejected + 1
         if finite:
-            divide_gradients_by(self._adam, (norm / self.max_grad_norm).clamp(min=1.0))
+            divide_gradients_by(self._adam, scale * (norm / self.max_grad_norm).clamp(min=1.0))
             self._adam.step()
             self._copy_masters_to_model()
         self.discard()
@@ -99,7 +115,7 @@ class Optimiser:
                 f"{MAX_REJECTED} updates in a row were not finite, and none was applied. "
                 "Try a lower --learning-rate, or --precision fp32."
             )
-        return float(norm), finite
+        return float(norm), "applied" if finite else "not finite"
 
     @torch.no_grad()
     def take_back(self, share: float) -> None:
@@ -127,33 +143,40 @@ class Optimiser:
             weight.copy_(master)
 
     def weights(self) -> dict[str, Tensor]:
-        """Return the masters, whole. Every process must call this."""
-        return {name: whole(master.detach(), self._weights[name]) for name, master in self.masters.items()}
+        """Return the masters. Those of a sharded model stay sharded."""
+        return {name: sharded_like(master.detach(), self._weights[name]) for name, master in self.masters.items()}
 
     @torch.no_grad()
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        own = self.weights()
         for name, weight in self._by_own_name(weights).items():
-            self.masters[name].copy_(part_of(weight, self._weights[name]))
+            fill(own[name], weight)
         self._copy_masters_to_model()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state by parameter name, free of device, precision and the number of processes."""
-        adam = {
+    def _moments(self) -> dict[str, dict[str, Tensor]]:
+        return {
             name: {
-                key: value if key == "step" else whole(value, self._weights[name])
+                key: value if key == "step" else sharded_like(value, self._weights[name])
                 for key, value in self._adam.state[master].items()
             }
             for name, master in self.masters.items()
         }
-        return {"weights": self.weights(), "rejected": self.rejected, "adam": adam}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state by parameter name. Once stored, it is free of device, precision and number of processes."""
+        state = {"weights": self.weights(), "rejected": self.rejected, "adam": self._moments()}
+        return state if self._loss_scale is None else state | {"loss_scale": asdict(self._loss_scale)}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.load_weights(state["weights"])
         self.rejected = state["rejected"]
+        if self._loss_scale is not None and "loss_scale" in state:  # the run may have begun on another device
+            self._loss_scale = LossScale(**state["loss_scale"])
+        own = self._moments()
         for name, saved in self._by_own_name(state["adam"]).items():
-            for key, value in self._adam.state[self.masters[name]].items():
-                value.copy_(saved[key] if key == "step" else part_of(saved[key], self._weights[name]))
+            for key, value in own[name].items():
+                fill(value, saved[key])
 
     def _by_own_name(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Return what a checkpoint holds for each master.

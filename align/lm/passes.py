@@ -77,7 +77,7 @@ def update(
             if not comparisons:
                 losses = losses.masked_fill(~outputs.mask, 0.0)
             share = losses.sum() / max(count, 1)
-            share.backward()
+            optimiser.backward(share)
             total += share.detach()
             parts.append(Outputs(*(tensor.detach() for tensor in vars(outputs).values())))
         for _ in range(idle):
@@ -86,15 +86,17 @@ def update(
             (result.sum() * 0).backward()
         return total, parts
 
-    with repeatable(model.device):
-        total, parts = within_memory(model, passes, undo=optimiser.discard)
-    total = processes.add_up(total)
-    outputs = _joined(parts, order, model.device)
-    if not allowed(outputs):
-        optimiser.discard()
-        return Update(float(total), math.nan, "called off", outputs)
-    norm, finite = optimiser.step(total)
-    return Update(float(total), norm, "applied" if finite else "not finite", outputs)
+    while True:
+        with repeatable(model.device):
+            total, parts = within_memory(model, passes, undo=optimiser.discard)
+        total = processes.add_up(total)
+        outputs = _joined(parts, order, model.device)
+        if not allowed(outputs):
+            optimiser.discard()
+            return Update(float(total), math.nan, "called off", outputs)
+        norm, outcome = optimiser.step(total)
+        if outcome != "overflow":
+            return Update(float(total), norm, outcome, outputs)
 
 
 def _by_length(model: Model, groups: Sequence[Group]) -> tuple[Sequence[Group], list[int] | None]:

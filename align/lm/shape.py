@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from align.lm.layouts.mixers import mixers_in
+from align.lm.weights.four_bit import FourBitLinear
 from align.stored.architecture import text_layers, text_weights
 
 # Roughly, the numbers that a token keeps for the backward pass, for each unit of width.
@@ -36,6 +37,7 @@ class Shape:
     def of(cls, stock: Any) -> "Shape":
         layers = text_layers(stock)
         sizes = [weight.numel() for weight in text_weights(stock)]
+        sizes += [each.in_features * each.out_features for each in stock.modules() if isinstance(each, FourBitLinear)]
         vocabulary, embedding_width = stock.get_input_embeddings().weight.shape
         projections = _linear_layers(layers[0]).values() if layers else ()
         width = next((inputs for inputs, _ in projections), embedding_width)  # the first one reads the states

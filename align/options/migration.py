@@ -44,6 +44,8 @@ def migrate_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(recipe)
     if options.get("command") in _OFFLINE:
         options.setdefault("epochs", None if options.get("steps") else 1.0)
+    if options.get("command") in (*_OFFLINE, *_ONLINE):
+        options.setdefault("load_in_4bit", False)
     if options.get("command") == "dpo":
         options.setdefault("nll_coef", 0.0)
     if options.get("command") in _ONLINE:

@@ -20,6 +20,7 @@ from align.system.text_files import as_lines
 
 MAX_RECIPE_BYTES = 2**20
 ACTIONS = ("restart", "dry_run")  # options that say what to do now, and are no part of a run
+TAKE_SEVERAL_VALUES = ("data", "eval_data", "runs", "reward", "stop")  # on the command line
 MODEL_OPTIONS = ("model", "reward", "judge", "reference")  # those that may name a model
 PYTHON_ROWS = "<rows in Python>"  # what a stored recipe has in place of data that was passed as objects
 

@@ -136,6 +136,8 @@ class LearnerOptions(CheckpointOptions):
     """Also send metrics to tensorboard, wandb or mlflow, separated by commas."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between the evaluations that pick the best step. Default: a tenth of the run, and not too few."""
+    keep_checkpoint: bool = True
+    """Keep the last checkpoint once the run has finished, so that it can be extended."""
 
 
 class RemoteCodeOptions(Options):
@@ -146,8 +148,10 @@ class RemoteCodeOptions(Options):
 class DeviceOptions(RemoteCodeOptions):
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a CUDA GPU where there is one."""
-    precision: Annotated[Literal["auto", "bf16", "fp32"], BeforeValidator(lambda value: str(value).lower())] = "auto"
-    """auto takes bf16 where the hardware is fast at it. Trained weights keep an fp32 copy."""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], BeforeValidator(lambda v: str(v).lower())] = "auto"
+    """auto takes bf16 where the hardware is fast at it, or else on a GPU fp16. Trained weights keep an fp32 copy."""
+    load_in_4bit: bool = False
+    """Keep frozen weights in 4 bits (NF4), through bitsandbytes. In training it needs --lora-rank."""
     micro_tokens: int | None = Field(None, ge=1)
     """Tokens in a micro-batch. It sets memory use, not the result. Default: 1024 to 2560; on a GPU, what fits."""
     cuda_graphs: bool = False
@@ -239,12 +243,14 @@ class LanguageTraining(LearnerOptions, DeviceOptions, TemplateOptions, DatasetOp
     """Gradient clipping: the largest norm of a gradient."""
     lora_rank: int | None = Field(None, ge=1)
     """Train a LoRA adapter of this rank in place of the weights. It needs far less memory."""
+    max_memory: float | None = Field(None, gt=0)
+    """The most GiB that the run may use on its device, in each process. Default: what there is."""
     gradient_checkpointing: bool = False
-    """Keep fewer activations, and compute them again in the backward pass."""
+    """Keep fewer activations, and compute them again in the backward pass. Default: only if memory is short."""
     shard: bool = False
     """Under torchrun, shard weights and optimiser across the processes (FSDP), in place of a copy for each."""
     dry_run: bool = False
-    """Print the memory that the run needs, and stop."""
+    """Print the memory and the disk that the run needs, and stop."""
 
     @classmethod
     @cache

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from align.records import Metrics
 from align.system.functions import BUILT_IN
 
 INPUTS = ("model", "reward", "data", "eval_data", "loss", "advantage", "judge", "reference")
+SETTINGS_FILE = "align.json"  # beside a model. Beside an adapter, it also says which weights that was trained on
+IN_4BIT = "load_in_4bit"  # and by this key, whether they were quantised
 
 
 def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
@@ -28,6 +31,15 @@ def find_summary(run: str | os.PathLike[str]) -> Metrics | None:
         return migrate(summary, date.fromtimestamp(recipe.stat().st_mtime) if recipe.exists() else date.today())
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def product_folder(run: Path) -> Path:
+    """Return where a run keeps what it made: `model/`, or `adapter/` if it trained on 4-bit weights."""
+    record = run / "adapter" / SETTINGS_FILE
+    with suppress(OSError, ValueError, AttributeError):
+        if json.loads(record.read_bytes()).get(IN_4BIT):
+            return record.parent
+    return run / "model"
 
 
 def selector(name: str) -> str:

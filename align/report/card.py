@@ -8,6 +8,7 @@ import yaml
 
 from align import algorithms
 from align.options.shared import listed
+from align.options.stored import product_folder
 from align.report.figures import figures
 from align.report.run import Run
 from align.report.verdict import verdict
@@ -21,12 +22,15 @@ KINDS = {
     "agent": "An agent, which `align.agents.load_agent` loads",
 }
 REWARD_MODEL = "A Bradley-Terry reward model, with one output: the higher, the more preferred"
+ON_4BIT_WEIGHTS = """It is a LoRA adapter that was trained on 4-bit weights. Load its base in the same way:
+`BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)`.
+"""
 SHOWN = ("model", "algorithm", "env", "data", "reward", "batch_size", "learning_rate", "beta", "lora_rank", "seed")
 
 
 def write_card(run: Run) -> None:
     """Write the card, unless the user has written or edited one."""
-    card = run.folder / "model" / manifest.CARD
+    card = product_folder(run.folder) / manifest.CARD
     if manifest.is_users(card):
         say(f"{card} is yours, so it is kept. Its figures may be those of earlier weights.")
         return
@@ -39,6 +43,8 @@ def write_card(run: Run) -> None:
     lines = ["---", yaml.safe_dump(_metadata(run, has_own_head)).strip(), "---", "", f"{kind}.", ""]
     if has_own_head:
         lines.append(_loading_own_head(card.parent))
+    if card.parent.name == "adapter":
+        lines.append(ON_4BIT_WEIGHTS)
     lines += [f"align {run.summary['versions']['align-rlhf']} trained it for {run.summary['steps']:,} steps."]
     lines += [f"These are the weights of step {run.summary['best_step']:,}.", "", "| Option | Value |", "| --- | --- |"]
     lines += [f"| {name} | {_as_code(options[name])} |" for name in SHOWN if options.get(name) is not None]
@@ -81,7 +87,7 @@ def _metadata(run: Run, has_own_head: bool) -> dict[str, Any]:
     metadata: dict[str, Any] = {"tags": ["align", command]}
     if command == "agent":
         return metadata
-    metadata["library_name"] = "transformers"
+    metadata["library_name"] = "peft" if product_folder(run.folder).name == "adapter" else "transformers"
     if command not in algorithms.reward_model_trainers():
         metadata["pipeline_tag"] = "text-generation"
     elif not has_own_head:  # no stock pipeline would find the head

@@ -11,7 +11,7 @@ from typing import Any
 
 from align.options.recipes import flag
 from align.options.shared import Options
-from align.options.stored import INPUTS
+from align.options.stored import INPUTS, product_folder
 from align.stored.manifest import CARD, listed_files
 from align.system import processes
 from align.system.files import file_digest
@@ -37,7 +37,7 @@ def local_path(name: str) -> Path | None:
     if file := function_file(name):
         candidates = [file]
     else:
-        candidates = [Path(name) / "model", Path(name)]
+        candidates = [product_folder(Path(name)), Path(name)]
         before_selector = name.rpartition(":")[0]
         if len(before_selector) > 1:  # one letter is a Windows drive
             candidates.append(Path(before_selector))

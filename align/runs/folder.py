@@ -17,7 +17,7 @@ from align.options.migration import RUN_FORMAT, model_dependent_options
 from align.options.recipes import flag, without_secrets
 from align.options.resuming import RESOLVED
 from align.options.shared import Resumable, listed
-from align.options.stored import INPUTS, find_summary, places
+from align.options.stored import INPUTS, find_summary, places, product_folder
 from align.records import CONTENTS, LOGS, Metrics
 from align.runs.checkpoints import has_checkpoint
 from align.runs.clearing import adopt_old_files, clear
@@ -76,7 +76,7 @@ class RunFolder:
     @processes.on_main
     def is_finished(self) -> bool:
         """Whether there is nothing left to do. A run whose model is gone has yet to be exported again."""
-        if self.summary.get("status") != "finished" or not manifest.is_complete(self.path / "model"):
+        if self.summary.get("status") != "finished" or not manifest.is_complete(product_folder(self.path)):
             return False
         return not (self._has_more_to_do(self.summary) and has_checkpoint(self.path))
 

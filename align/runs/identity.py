@@ -24,6 +24,8 @@ MAY_CHANGE = (
     "shard",
     "cuda_graphs",
     "gradient_checkpointing",
+    "max_memory",
+    "keep_checkpoint",
 )
 LIMITS = ("kl_budget", "token_kl_budget", "stop_at")  # these say only when to stop early
 TOKENS = "the data as tokens"

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -13,21 +14,22 @@ from torch import Tensor
 from align.errors import OverBudget, RewardFailed, RewardInterrupted, UserError
 from align.options.shared import LearnerOptions
 from align.records import Metrics
-from align.runs.checkpoints import Checkpoints
+from align.runs.checkpoints import FOLDER, Checkpoints, remove_checkpoints
 from align.runs.examples import before_and_after, excerpt
 from align.runs.folder import RunFolder
 from align.runs.identity import is_lifted, limit_passed
 from align.runs.signals import stop_requests
 from align.runs.trackers import check_installed, tracking
-from align.stored.manifest import install
+from align.stored.manifest import ADAPTER_ENTRY_POINT, has_own_weights, install
 from align.system import processes
-from align.system.files import drafting
+from align.system.files import drafting, folder_bytes
 from align.system.terminal import progress, say
 from align.system.watchdog import watching
 
 SHOWN = ("reward", "kl", "no_signal", "return", "loss", "accuracy")  # the metrics beside the progress bar
 REVIEW_SECONDS = 30  # the least time between two reviews, which write the page and print the verdict
 REVIEW_COST = 100  # that time is also at least this many times what the last review took
+WORTH_TELLING = 5e7  # bytes of a finished run's checkpoint
 
 Kind = TypeVar("Kind", bound=LearnerOptions)
 Review = Callable[[Path, Metrics], list[Metrics]]  # from a folder and its summary to the verdict; it writes the page
@@ -71,10 +73,13 @@ class Learner(Protocol):
         """Return those, with whatever is measured only once. After this, it can neither train nor be saved."""
 
     def weights(self) -> dict[str, Tensor]: ...
-    def load_weights(self, weights: dict[str, Tensor]) -> None: ...
+    def load_weights(self, weights: dict[str, Any]) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
     def export(self, folder: Path) -> None: ...
+
+    def exported_weights(self, folder: Path) -> dict[str, Tensor]:
+        """Return the `weights` that an export holds, from its adapter's folder if it has one."""
 
 
 def validation_is_due(learner: Learner, before: int) -> bool:
@@ -87,6 +92,8 @@ def run(make_learner: Callable[[Kind], Learner], options: Kind, review: Review) 
     folder = RunFolder(options)
     if folder.is_finished():
         say(f"{folder.path} holds this run, finished. --restart runs it again.")
+        if not options.keep_checkpoint:
+            processes.on_main(remove_checkpoints)(folder.path)
         return folder.summary
     check_installed(options)
     options = options.model_copy(update=folder.resolved())
@@ -153,10 +160,23 @@ class _Loop:
         if state is not None:
             learner.load_state_dict(state)
             say(f"Resuming {folder.path} from step {learner.done}.")
+            self._recover_best()
         elif learner.floor > -math.inf:
             self._keep_as_best(learner.floor)
         self._told: set[str] = set()  # the codes of the findings in the last verdict
         self._unshown: list[Metrics] = []  # replies from the latest validation, which the next review prints
+
+    def _recover_best(self) -> None:
+        """A finished run has its best weights only in its model, which an extension will replace."""
+        best = self.progress.best_step
+        if best is None or best == self.learner.done or self.checkpoints.has_best(best):
+            return
+        exported = self.folder.path / ("adapter" if getattr(self.options, "lora_rank", None) else "model")
+        if processes.on_main(has_own_weights)(exported):
+            self.checkpoints.restore_best(best, partial(self.learner.exported_weights, exported))
+        else:
+            say(f"{exported} no longer holds the weights of step {best}, so the best step will be a later one.")
+            self.progress.best_step, self.progress.best_score = None, -math.inf
 
     def _forget_early_stop(self) -> None:
         """Forget why the run stopped. A step that was the best for reaching its goal now scores just that goal."""
@@ -241,6 +261,9 @@ class _Loop:
     def _step(self) -> Metrics:
         """Take a step, validate if that is due, and log. After a failed validation, only that is done again."""
         before = self.learner.done
+        if self.progress.best_step == before:  # until now, the learner itself has held the best weights
+            with self._overhead():
+                self.checkpoints.save_best(self.learner.weights(), before)
         metrics = self.progress.unlogged or self._timed_step()
         if self.progress.unlogged or self.ended or validation_is_due(self.learner, before):
             self.progress.unlogged = metrics  # a checkpoint keeps them, should the validation fail
@@ -273,8 +296,6 @@ class _Loop:
     def _keep_as_best(self, score: float) -> None:
         self.progress.best_step = self.learner.done
         self.progress.best_score = score
-        with self._overhead():
-            self.checkpoints.save_best(self.learner.weights(), self.learner.done)
 
     def _log_samples(self, metrics: Metrics) -> None:
         self.folder.log("samples.jsonl", [{"step": self.learner.done} | row for row in metrics.pop("samples", ())])
@@ -315,6 +336,17 @@ class _Loop:
             summary["verdict"] = self.review(folder.path, folder.summary | summary)
         processes.on_main(folder.report)(**summary, overhead_seconds=round(self.progress.overhead, 3))
         folder.summary = processes.gather(folder.summary)[0]
+        self._free_the_disk()
+
+    def _free_the_disk(self) -> None:
+        self.checkpoints.forget_best()
+        if not self.options.keep_checkpoint:
+            processes.on_main(remove_checkpoints)(self.folder.path)
+        elif (size := folder_bytes(kept := self.folder.path / FOLDER)) >= WORTH_TELLING:
+            say(
+                f"{kept} ({size / 1e9:.1f} GB) is kept only so that the run can be extended. "
+                "To do without, delete it, or add --no-keep-checkpoint."
+            )
 
     def _export(self) -> None:
         model = self.folder.path / "model"
@@ -329,7 +361,8 @@ class _Loop:
                 raise UserError(f"{model} cannot be written: {error}") from error
             if (draft / "adapter").exists():
                 install(draft / "adapter", self.folder.path / "adapter")
-            install(draft, model)
+            is_adapter_alone = (draft / ADAPTER_ENTRY_POINT).exists()
+            install(draft, self.folder.path / "adapter" if is_adapter_alone else model)
 
     @contextmanager
     def _overhead(self) -> Iterator[None]:

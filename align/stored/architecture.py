@@ -1,5 +1,6 @@
 """Which Transformers class a checkpoint loads as, and where the text model lies within it."""
 
+from collections import Counter
 from typing import Any
 
 import transformers
@@ -89,6 +90,12 @@ def text_weights(stock: Any) -> set[nn.Parameter]:
         return weights | outside  # an output layer may have several parts
     head = stock.get_output_embeddings()
     return weights | (outside if head is None else set(head.parameters()))
+
+
+def tied_weights(stock: Any) -> set[nn.Parameter]:
+    """Return the weights that several modules share."""
+    users = Counter(weight for module in stock.modules() for weight in module.parameters(recurse=False))
+    return {weight for weight, count in users.items() if count > 1}
 
 
 def head_names(classifier: Any) -> list[str]:

@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from align.system.files import file_digest, flush, remove_empty_folders, replacing, to_json
@@ -15,7 +16,8 @@ from align.system.terminal import say
 
 MANIFEST = ".align-files.json"
 CARD = "README.md"
-ENTRY_POINTS = ("config.json", "adapter_config.json", "agent.json")  # nothing loads a folder that has none of these
+ADAPTER_ENTRY_POINT = "adapter_config.json"
+ENTRY_POINTS = ("config.json", ADAPTER_ENTRY_POINT, "agent.json")  # nothing loads a folder that has none of these
 
 # Where there is no manifest, as in format 1, these are the names that align writes.
 _USUAL_NAMES = re.compile(
@@ -61,6 +63,15 @@ def write_manifest(folder: Path, files: Iterable[Path]) -> None:
 def is_complete(folder: Path) -> bool:
     """Whether the folder has an entry point, which is the last file to be installed."""
     return any((folder / name).is_file() for name in ENTRY_POINTS)
+
+
+def has_own_weights(folder: Path) -> bool:
+    """Whether the folder still has the weights that align wrote, all of them and unchanged."""
+    with suppress(OSError, ValueError, TypeError):
+        written = dict(json.loads((folder / MANIFEST).read_bytes()))
+        weights = [name for name in written if name.endswith(".safetensors")]
+        return is_complete(folder) and bool(weights) and all(_digest(folder / n) == written[n] for n in weights)
+    return False
 
 
 def remove_own_files(folder: Path) -> None:

@@ -14,7 +14,7 @@ import transformers
 
 from align.errors import UserError
 from align.options.shared import listed
-from align.options.stored import stage_of_chain
+from align.options.stored import IN_4BIT, SETTINGS_FILE, find_summary, product_folder, stage_of_chain, whereabouts
 from align.stored.architecture import has_stock_scorer, is_classifier, language_model_class
 from align.stored.load_errors import loading
 from align.stored.peft_adapter import SETTINGS, Adapter
@@ -31,6 +31,7 @@ PROCESSOR_FILES = (
 )
 TOKENIZER_FILE = "tokenizer_config.json"
 DEQUANTISED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # which Transformers unpacks with torch alone
+FOUR_BIT = "bitsandbytes"
 MOST_STACKED_ADAPTERS = 16
 
 
@@ -55,7 +56,7 @@ class Pretrained:
         if depth == MOST_STACKED_ADAPTERS:
             raise UserError("it leads only to other adapters.")
         try:
-            base = cls.find(adapter.base, trusted, depth + 1)
+            base = cls.find(_base_name(adapter, Path(source)), trusted, depth + 1)
         except UserError as error:
             if depth:
                 raise
@@ -112,18 +113,27 @@ class Pretrained:
 
     @property
     def quantisation(self) -> str | None:
-        """The method by which its weights are quantised, if they are. Raises unless they can be dequantised."""
+        """The method by which its weights are quantised, if they are. Raises unless they can be loaded."""
         configs = self.config, self.config.get_text_config()
         settings = next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
         if settings is None:
             return None
-        method = settings.get("quant_method") or "bitsandbytes"
-        if method not in DEQUANTISED:
+        method = settings.get("quant_method") or FOUR_BIT
+        if method == FOUR_BIT and not settings.get("load_in_4bit"):
+            method += " in 8 bits"
+        if method not in (FOUR_BIT, *DEQUANTISED):
             cause = f"is quantised with {method}, which align cannot load"
             if self.base is not None:
                 raise UserError(f"{self.name}'s base {self.base.name} {cause}. Name a plain one in its {SETTINGS}.")
             raise UserError(f"{self.name} {cause}. Name the model that it was made from.")
         return method
+
+    @property
+    def is_in_4bit(self) -> bool:
+        """Whether its weights are stored in 4 bits, or it is an adapter that align trained on such weights."""
+        if self.base is None:
+            return self.quantisation == FOUR_BIT
+        return bool(self.json(SETTINGS_FILE).get(IN_4BIT)) or self.base.is_in_4bit
 
     @property
     def context(self) -> int | None:
@@ -157,6 +167,8 @@ class Pretrained:
 
     def empty(self, kind: Any) -> Any:
         """The model as this auto class makes it, with shapes and no weights."""
+        if self.base is not None:  # an adapter's own config may have a pad token that the embedding lacks
+            return self.base.empty(kind)
         with loading(self.name), torch.device("meta"):
             return kind.from_config(copy.deepcopy(self.config), trust_remote_code=self.trusted)
 
@@ -208,14 +220,23 @@ class Pretrained:
         return {token for ids in named for token in listed(ids) if token is not None}
 
 
+def _base_name(adapter: Adapter, folder: Path) -> str:
+    """A run's own adapter finds its base from any working directory, and after both have been moved."""
+    run = folder.parent
+    summary = find_summary(run) if folder == product_folder(run) else None
+    if summary is None or summary["inputs"].get("--model on the hub"):
+        return adapter.base
+    return whereabouts(summary["options"]["model"], summary, run)[0]
+
+
 def _source(name: str) -> str:
     """Return the hub name or the folder that holds the files."""
     source = stage_of_chain(name)
     path = Path(source)
     if path.name == "adapter" and all((path.parent / file).is_file() for file in ("recipe.yaml", "model/config.json")):
         path = path.parent  # the run knows its base from any working directory, and whether that has changed
-    if (path / "model" / "config.json").is_file():
-        return str(path / "model")
+    if any((product_folder(path) / file).is_file() for file in ("config.json", SETTINGS)):
+        return str(product_folder(path))
     if (path / "recipe.yaml").is_file():
         raise UserError(f"{name} is a run folder with no language model in it. Has the run finished?")
     if path.exists() and not any((path / file).is_file() for file in ("config.json", SETTINGS)):

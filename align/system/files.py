@@ -57,6 +57,10 @@ def remove_empty_folders(top: Path) -> None:
             Path(folder).rmdir()
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def share_weights_like(ordinary: Path) -> None:
     """Give the weights beside a file its permissions. safetensors lets only the owner read them, whatever the umask."""
     for weights in ordinary.parent.glob("*.safetensors"):

@@ -1,16 +1,19 @@
 """Where models run, in what precision, and how many tokens at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-import psutil
 import torch
 
 from align.errors import UserError
 from align.system import processes
+from align.system.limits import host_memory
 from align.system.torch_private import cpu_has_fast_bf16
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class HardwareOptions(Protocol):
@@ -24,6 +27,8 @@ class HardwareOptions(Protocol):
     def micro_tokens(self) -> int | None: ...
     @property
     def cuda_graphs(self) -> bool: ...
+    @property
+    def load_in_4bit(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,11 @@ class Hardware:
     micro_tokens: int
     shard: bool = False  # weights are divided among the processes
     cuda_graphs: bool = False
-    auto_precision: bool = False  # a model that bf16 would spoil takes fp32
+    auto_precision: bool = False  # a model that 16 bits would spoil takes fp32
+    in_4bit: bool = False  # the layers' frozen matrices are quantised
+    gradient_checkpointing: bool = False
+    cache_bytes: float = math.inf  # the most that a sampler's cache may take, if that is less than usual
+    may_prepack: bool = True  # sampling may keep faster copies of weights
     replan: Callable[[str], "Hardware"] | None = field(default=None, compare=False)  # for a run with that model in fp32
 
     @classmethod
@@ -43,10 +52,19 @@ class Hardware:
             if device.index is not None:
                 raise UserError(f"--device {device} would put every process on one GPU. Use --device cuda.")
             device = processes.join().device if device.type == "cuda" else device
-        bf16 = _fast_bf16(device) if options.precision == "auto" else options.precision == "bf16"
-        tokens = options.micro_tokens or (1024 if device.type == "cpu" else 4096)
-        dtype = torch.bfloat16 if bf16 else torch.float32
-        return cls(device, dtype, tokens, cuda_graphs=options.cuda_graphs, auto_precision=options.precision == "auto")
+        is_auto = options.precision == "auto"
+        return cls(
+            device,
+            _fastest_dtype(device) if is_auto else PRECISIONS[options.precision],
+            options.micro_tokens or (1024 if device.type == "cpu" else 4096),
+            cuda_graphs=options.cuda_graphs,
+            auto_precision=is_auto,
+            in_4bit=options.load_in_4bit,
+        )
+
+    @property
+    def precision(self) -> str:
+        return next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
 
     def in_fp32_for(self, model: str) -> "Hardware":
         """Return what a model runs on once it is found to need fp32. Raises if the run then no longer fits."""
@@ -56,7 +74,7 @@ class Hardware:
         """Return the bytes that a run may use: what is free on a GPU, or this process's share of a machine's."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        return psutil.virtual_memory().total // processes.on_this_machine()
+        return host_memory() // processes.on_this_machine()
 
 
 @contextmanager
@@ -101,8 +119,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _fast_bf16(device: torch.device) -> bool:
-    """Whether it has instructions for bf16. Without them, bf16 runs at a tenth of fp32's speed or less."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return cpu_has_fast_bf16()
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """Take 16 bits only where there are instructions for them. Without, they run at a tenth of fp32's speed or less."""
+    if device.type != "cuda":
+        return torch.bfloat16 if cpu_has_fast_bf16() else torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32

@@ -26,7 +26,7 @@ def prepack(weight: Tensor) -> Tensor | None:
         return None
     if weight.numel() < FEWEST_PREPACKED_WEIGHTS or weight.nbytes > MOST_PREPACKED_BYTES:
         return None
-    if weight.dtype != torch.float32 and not onednn_has_bf16():
+    if not (weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and onednn_has_bf16())):
         return None
     return onednn_prepack(weight.detach())
 

@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -49,13 +51,45 @@ def kept_in_fp32(stock: Any, dtype: Any) -> set[str]:
 
     with torch.device("meta"):
         twin = stock._from_config(copy.deepcopy(stock.config), dtype=dtype, attn_implementation="eager")
-    patterns = [pattern.replace("*", ".*") for pattern in twin._keep_in_fp32_modules_strict or ()]
+    patterns = [pattern.replace("*", ".*") for pattern in twin._get_dtype_plan(dtype)]
     tensors = [*twin.named_parameters(remove_duplicate=False), *twin.named_buffers(remove_duplicate=False)]
     return {
         name
         for name, tensor in tensors
         if tensor.dtype == torch.float32 or any(re.search(pattern, name) for pattern in patterns)
     }
+
+
+def never_quantised(stock: Any) -> list[str]:
+    """Patterns for the paths of the layers that Transformers leaves as they are when it quantises this model."""
+    found = (getattr(module, "_keep_in_fp32_modules", None) or () for module in stock.modules())
+    return sorted({pattern.replace("*", ".*") for patterns in found for pattern in patterns})
+
+
+@contextmanager
+def matrices_as_stored(wanted: Any) -> Iterator[set[Any]]:
+    """Within the block, Transformers does not convert a matrix to the `wanted` dtype, so it stays a view of its file.
+
+    Yields a set, which gains the dtype in which each tensor that is to have that one was stored.
+    """
+    from transformers import core_model_loading
+
+    convert = core_model_loading._materialize_copy
+    stored_dtypes = set()
+
+    def unless_a_matrix(tensor: Any, device: Any = None, dtype: Any = None) -> Any:
+        tensor = tensor[...]
+        if dtype == wanted and tensor.is_floating_point():
+            stored_dtypes.add(tensor.dtype)
+            if tensor.ndim > 1:
+                return tensor
+        return convert(tensor, device, dtype)
+
+    core_model_loading._materialize_copy = unless_a_matrix
+    try:
+        yield stored_dtypes
+    finally:
+        core_model_loading._materialize_copy = convert
 
 
 def experts_activation(experts: Any, projected: Any) -> Any:

@@ -13,8 +13,9 @@ from align.data.prepare import length_limit
 from align.options.training import Offline, Online
 from align.records import Metrics
 from align.stored.pretrained import Pretrained
+from align.system.hardware import Hardware
 from align.system.seeds import seeded_torch
-from align.trainers.memory import plan
+from align.trainers.memory import Planner
 from align.trainers.rates import RateRule
 
 WARM_UP = 0.05  # of the steps
@@ -23,6 +24,7 @@ WARM_UP = 0.05  # of the steps
 class Trainer:
     optimiser: lm.Optimiser
     renderer: data.Renderer
+    hardware: Hardware  # the planner gives it, once the data has been read
     floor = float("-inf")
     rate_rule = RateRule(5e-5, size_exponent=1.0)
     examples = 0  # or pairs, if it trains on a fixed file
@@ -32,7 +34,8 @@ class Trainer:
             options = options.model_copy(update={"template_date": date.today().isoformat()})
         self.options = options
         self.pretrained = Pretrained.find(options.model, options.trust_remote_code)
-        self.hardware = plan(options)
+        self.planner = Planner(options)
+        self.planner.refuse_if_hopeless()
         self.skipped = data.SkippedRows(options.skip_bad_rows)
         self.done = 0
 
@@ -52,7 +55,7 @@ class Trainer:
             return loader(self.pretrained, self.hardware, trainable=True, rank=self.options.lora_rank)
 
     def make_optimiser(self, model: lm.Model) -> lm.Optimiser:
-        if self.options.gradient_checkpointing:
+        if model.trunk.hardware.gradient_checkpointing:
             model.trunk.recompute_activations()
         return lm.Optimiser(model, model.trunk.hardware.dtype, self.options.max_grad_norm)
 
@@ -81,8 +84,11 @@ class Trainer:
     def weights(self) -> dict[str, Tensor]:
         return self.optimiser.weights()
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
+    def load_weights(self, weights: dict[str, Any]) -> None:
         self.optimiser.load_weights(weights)
+
+    def exported_weights(self, folder: Path) -> dict[str, Tensor]:
+        return lm.saved_weights(self.optimiser.model, folder)
 
     def state_dict(self) -> dict[str, Any]:
         return {"done": self.done, "schedule": asdict(self.schedule), "model": self.optimiser.state_dict()}

@@ -26,6 +26,8 @@ class OfflineTrainer(Trainer, ABC):
         data.require_rows(self.training, options.data, self.skipped)
         self.validation = validation[: math.ceil(options.eval_size / 4)]
         self.held_out = test[: options.eval_size]
+        every = (*self.training, *self.validation, *self.held_out)
+        self.hardware = self.planner.plan(longest=max(each.group.length for each in every))
 
         sizes = [len(each.preferences) or 1 for each in self.training]
         self.stream = data.BatchSampler(sizes, options.batch_size, options.seed, options.shuffle)

@@ -39,6 +39,8 @@ class OnlineTrainer(Trainer):
         self.renderer = data.Renderer(self.pretrained, self.options)
         training, held_out = self._read_prompts()
         self.validation, self.held_out = data.split_held_out(held_out)
+        longest_prompt = max(len(prompt.ids) for prompt in training + held_out)
+        self.hardware = self.planner.plan(longest=longest_prompt + options.max_new_tokens)
         self._load_models(training + held_out)
         self.make_optimisers()
 

@@ -19,6 +19,8 @@ def test_the_stages_chain_and_the_verdict_is_on_openings_that_none_trained_on():
     small = {"data": "openings.txt", "max_new_tokens": 4, "steps": 1, "batch_size": 4}
     summary = align.run_recipe("quickstart", out="run", **small)
 
+    assert sum(file.stat().st_size for file in Path("run").rglob("*")) < 0.8e9
+
     results = summary["eval"]
     assert json.loads(Path("run/summary.json").read_text())["eval"] == results
     held_out = [row for row in tiny.read_rows(Path("run/ppo/samples.jsonl")) if row.get("held_out") == "after"]

@@ -45,7 +45,7 @@ def test_so_does_a_reward_model(tmp_path):
 
 @pytest.mark.parametrize("rank", [None, 2])
 def test_every_role_of_a_run_follows_its_policy(rank, tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_fast_bf16", lambda _: True)
+    monkeypatch.setattr(hardware, "cpu_has_fast_bf16", lambda: True)
     trainer = tiny.trainer(
         "ppo", write_with_large_scores(tmp_path / "model", 5, 3000), precision="auto", lora_rank=rank
     )
@@ -71,10 +71,10 @@ def test_an_ordinary_model_stays_in_bf16(chat_model):
 
 @pytest.mark.parametrize("moved", ["model", "reward"])
 def test_a_run_is_estimated_again_when_a_model_moves_to_fp32(moved, base_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_fast_bf16", lambda _: True)
+    monkeypatch.setattr(hardware, "cpu_has_fast_bf16", lambda: True)
     large = write_with_large_scores(tmp_path / "large", 5, 3000, labels=["score"] if moved == "reward" else None)
     given = {"model": base_model, "precision": "auto", "micro_tokens": 64} | {moved: large}
-    in_bf16 = memory.estimate(GRPOOptions(**tiny.online(**given))).total
+    in_bf16 = memory.Planner(GRPOOptions(**tiny.online(**given))).best_fit().total
     monkeypatch.setattr(hardware.Hardware, "memory", lambda _: (in_bf16 + 1) / memory.TOLERANCE)
     assert tiny.trainer("grpo", **given | {"precision": "bf16"}).step()["rejected"] == 0
     with pytest.raises(UserError, match="does not fit"):

@@ -85,7 +85,7 @@ def test_a_reference_free_loss_loads_no_reference(chat_model, monkeypatch):
     ],
 )
 def test_the_estimate_counts_a_reference_only_if_the_loss_asks_for_it(base_model, loss, is_counted):
-    frozen = memory.estimate(DPOOptions(model=base_model, data=ROWS, loss=loss)).parts["frozen weights"]
+    frozen = memory.Planner(DPOOptions(model=base_model, data=ROWS, loss=loss)).best_fit().parts["frozen weights"]
     assert (frozen > 0) == is_counted
 
 

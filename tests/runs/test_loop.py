@@ -51,6 +51,8 @@ def learners(model):
         "ppo": (PPOTrainer, PPOOptions, ppo),
         "ppo in bf16": (PPOTrainer, PPOOptions, ppo | {"precision": "bf16"}),
         "ppo with LoRA": (PPOTrainer, PPOOptions, ppo | {"precision": "bf16", "lora_rank": 2}),
+        "ppo in 4 bits": (PPOTrainer, PPOOptions, ppo | {"precision": "bf16", "lora_rank": 2, "load_in_4bit": True}),
+        "sft in fp16": (SFTTrainer, SFTOptions, language | {"precision": "fp16"}),
         "sft": (SFTTrainer, SFTOptions, language),
         "dpo in bf16": (DPOTrainer, DPOOptions, language | {"precision": "bf16"}),
         "grpo": (GRPOTrainer, GRPOOptions, ppo),

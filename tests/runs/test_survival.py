@@ -83,7 +83,7 @@ def test_five_kills_one_inside_a_save_change_nothing(name, base_model):
     resumed = run(make, options)
     assert (resumed["eval"], resumed["best_step"]) == (whole["eval"], whole["best_step"])
     assert results(folder) == results(Path("whole"))
-    assert {file.name for file in (folder / "checkpoints").iterdir()} == {"last.pt", f"best-{whole['best_step']}.pt"}
+    assert {file.name for file in (folder / "checkpoints").iterdir()} == {"last.pt"}
 
 
 def test_sigterm_asks_for_a_checkpoint():

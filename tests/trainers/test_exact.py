@@ -8,8 +8,8 @@ import torch
 
 from align.checks.game import BETA, PROMPT, WORDS, TokenGame
 from align.checks.learning import finish
-from align.options import DPOOptions, GRPOOptions, RLOOOptions
-from align.trainers import DPOTrainer, GRPOTrainer, RLOOTrainer
+from align.options import DPOOptions, GRPOOptions, PPOOptions, RLOOOptions
+from align.trainers import DPOTrainer, GRPOTrainer, PPOTrainer, RLOOTrainer
 from tests import tiny
 
 
@@ -17,6 +17,13 @@ def test_rloo_reaches_the_optimum(tmp_path):
     game = TokenGame(tmp_path)
     trainer = RLOOTrainer(RLOOOptions(**game.options() | {"steps": 200, "group_size": 512}))
     assert game.distance(trainer) > 0.3
+    assert game.distance(finish(trainer)) < 0.02
+
+
+def test_ppo_reaches_the_optimum_in_fp16(tmp_path):
+    game = TokenGame(tmp_path)
+    trainer = PPOTrainer(PPOOptions(**game.options() | {"precision": "fp16"}))
+    assert trainer.policy.backbone.dtype == torch.float16
     assert game.distance(finish(trainer)) < 0.02
 
 

@@ -199,6 +199,9 @@ class Agent(nn.Module, ABC, Generic[Options]):
         (folder / "agent.json").write_text(to_json(description, indent=2), encoding="utf-8")
         share_weights_like(folder / "agent.json")
 
+    def exported_weights(self, folder: Path) -> dict[str, Tensor]:
+        return safetensors.torch.load_file(folder / "agent.safetensors")
+
     def weights(self) -> dict[str, Tensor]:
         return super().state_dict()
 

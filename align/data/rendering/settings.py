@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from align.errors import refuse_newer_format
+from align.options.stored import SETTINGS_FILE
 
 if TYPE_CHECKING:
     from align.stored.pretrained import Pretrained
 
 FORMAT = 1
-SETTINGS_FILE = "align.json"
 
 
 def read_settings(pretrained: "Pretrained") -> dict[str, Any]:

@@ -51,7 +51,7 @@ class CPUBackend(Backend):
     def prefers_explicit(self, layer: AttentionLayer, dtype: torch.dtype, queries: int, keys: int) -> bool:
         """Whether two products and a softmax beat the fused kernel. They do for one query, and in bf16."""
         if dtype != torch.bfloat16:
-            return queries == 1
+            return queries == 1 and (dtype == torch.float32 or not layer.large_scores)
         return not layer.large_scores and (queries == 1 or keys <= MOST_EXPLICIT_KEYS)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
@@ -68,17 +68,21 @@ class CPUBackend(Backend):
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return products.product(x, weight, bias)
 
+    @property
+    def _prepacking_room(self) -> int:
+        return products.MOST_PREPACKED_BYTES if self.hardware.may_prepack else 0
+
     def prepack(self, weight: Tensor) -> Tensor:
-        prepacked = products.prepack(weight)
+        prepacked = products.prepack(weight) if self.hardware.may_prepack else None
         return weight if prepacked is None else prepacked
 
-    def prepacked_bytes(self, size: float) -> float:
-        return min(size, products.MOST_PREPACKED_BYTES)
+    def prepacked_bytes(self, layers: float, output_matrix: float) -> float:
+        return min(layers, self._prepacking_room) + (output_matrix if output_matrix <= self._prepacking_room else 0)
 
     @contextmanager
     def sampling(self, stock: nn.Module) -> Iterator[None]:
         layers = [layer for layer in stock.modules() if isinstance(layer, Prepackable)]
-        room = products.MOST_PREPACKED_BYTES
+        room = self._prepacking_room
         try:
             for layer in layers:
                 room -= layer.matrix().nbytes

@@ -42,9 +42,6 @@ class Backend:
 
     def prepare(self, stock: nn.Module) -> None:
         """Make a freshly loaded model ready to run here."""
-        if self.shares_host_memory:  # the weights may be mapped from their file, and change if that is overwritten
-            for weight in stock.parameters():
-                weight.data = weight.data.clone()
         if not self.hardware.shard:
             stock.to(self.hardware.device)
 
@@ -72,8 +69,8 @@ class Backend:
         """Return the weight in the form that is fastest for many small products. A copy does not follow updates."""
         return weight
 
-    def prepacked_bytes(self, size: float) -> float:
-        """Return the most memory that sampling takes for copies of weights of this many bytes."""
+    def prepacked_bytes(self, layers: float, output_matrix: float) -> float:
+        """Return the most memory that sampling takes for copies of weights of so many bytes."""
         return 0
 
     def sampling(self, stock: nn.Module) -> AbstractContextManager[None]:

@@ -6,7 +6,11 @@ from align.lm.model import Model
 from align.lm.probes.trials import TOLERANCE, attempt, token_error, trial_rows
 from align.lm.sampling.stock_cache import NoCache, StockCache
 
-ROUNDING = {torch.float32: 1e-5, torch.bfloat16: 0.05}  # a relative error that needs no other cause
+ROUNDING = {
+    torch.float32: 1e-5,
+    torch.bfloat16: 0.05,
+    torch.float16: 0.01,
+}  # an error that needs no other cause
 MOST_GROWTH = 4  # of the error, once rows are padded
 
 

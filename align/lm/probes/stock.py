@@ -1,9 +1,10 @@
 """What the stock forward pass does: whether it runs on text, whether it is causal, and how it makes its logits."""
 
 import math
+from contextlib import ExitStack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from align.errors import UserError, first_line
 from align.lm.model import Model
@@ -16,11 +17,12 @@ from align.lm.probes.trials import (
     token_error,
     trial_rows,
 )
+from align.stored.load_errors import quietly
 
 LARGE_LOGITS = 16  # for the mean logit's distance from zero: beyond this, bf16 counts in eighths or worse
 LONG_TRIAL_REPEATS = 22  # of a trial row, which then has over 128 tokens
 AMPLIFIED_LOGITS = 64  # large enough for any cap on them to show
-ONE_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.02}  # as a relative error
+ONE_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.02, torch.float16: 0.005}  # as a relative error
 
 
 def examine(model: Model, is_policy: bool) -> None:
@@ -70,12 +72,29 @@ def refuse_if_no_gradient(model: Model) -> None:
 
 
 @torch.no_grad()
-def refuse_if_bf16_fails(model: Model) -> None:
+def refuse_if_16_bits_fail(model: Model) -> None:
     """A recurrence takes a long row in chunks, by code that the short probes in fp32 do not reach."""
     row = trial_rows(model)[:1].repeat(1, LONG_TRIAL_REPEATS)[:, : model.trunk.pretrained.context]
     if isinstance(error := attempt(lambda: stock_pass(model.trunk.body, row)), Exception):
-        name = model.trunk.pretrained.name
-        raise UserError(f"{name} does not run in bf16: {first_line(error)}. Add --precision fp32.")
+        name, precision = model.trunk.pretrained.name, model.trunk.hardware.precision
+        raise UserError(f"{name} does not run in {precision}: {first_line(error)}. Add --precision fp32.")
+
+
+@torch.no_grad()
+def overflows_fp16(model: Model) -> bool:
+    """Return whether any layer's result is beyond fp16's range, as Gemma 3's are. The model may still be in fp32."""
+    largest = [0.0]
+
+    def note(_: object, __: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.numel():
+            largest.append(float(output.float().abs().nan_to_num(math.inf).max()))
+
+    body = model.trunk.body
+    with ExitStack() as hooks, quietly():
+        for layer in (*model.trunk.layers(), *(each for each in body.modules() if isinstance(each, nn.Linear))):
+            hooks.enter_context(layer.register_forward_hook(note))
+        attempt(lambda: stock_pass(body, trial_rows(model)))  # any other fault is for `examine` to tell
+    return max(largest) > torch.finfo(torch.float16).max
 
 
 def refuse_if_padding_shows(model: Model) -> None:

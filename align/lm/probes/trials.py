@@ -10,7 +10,7 @@ from torch import Tensor
 from align.errors import is_out_of_memory
 from align.lm.model import Model
 
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # the error's norm, as a share of the result's
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}  # as a share of the result's norm
 PROMPT_LENGTH = 3
 TRIAL_WINDOW = 3  # tokens: few enough for a probe to reach
 

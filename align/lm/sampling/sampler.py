@@ -59,7 +59,7 @@ def _sample_rows(model: Model, rows: list[Row]) -> None:
     for row in rows:
         if row.resume():
             alike.setdefault((row.request.temperature, row.request.max_new_tokens), []).append(row)
-    budget, token_bytes = cache_size(model.trunk.shape, model.micro_tokens, model.trunk.dtype.itemsize)
+    budget, token_bytes = cache_size(model.trunk.shape, model.micro_tokens, model.trunk.hardware)
     sample_wave = _sample_with_cache if model.takes_our_cache else _sample_padded
     with model.backend.sampling(model.trunk.body):
         for (temperature, _), same in alike.items():

@@ -1,7 +1,7 @@
 """LoRA (Hu et al. 2021) through peft. Each role that trains has an adapter of its own, on one frozen trunk."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from align.errors import UserError
 from align.lm.model import Model, Trunk
 from align.lm.weights import experts
 from align.lm.weights.lineage import adapter_folder, is_adapter_on
-from align.lm.weights.low_rank import merge_update, round_once
+from align.lm.weights.low_rank import round_once
 from align.lm.weights.targets import Targets, find_targets
 from align.lm.weights.trunk_with_head import TrunkWithHead
 from align.lm.weights.updates import ALPHA, LowRankUpdate
@@ -21,6 +21,7 @@ from align.stored.load_errors import loading
 from align.stored.peft_adapter import PREFIX, WEIGHTS
 from align.stored.pretrained import Pretrained
 from align.stored.reward_head import HEAD_WEIGHT
+from align.system import optional
 from align.system.files import share_weights_like
 
 
@@ -31,41 +32,38 @@ def adapter_configs(trunk: Trunk) -> dict[str, Any]:
 
 def add_adapter(trunk: Trunk, name: str, rank: int) -> None:
     """Add an adapter to each of the text model's matrices, and switch it on. At first it changes nothing."""
-    import peft
-    from peft.tuners.lora import LoraLayer
-
+    peft = optional.peft()
     stock = trunk.stock
     with warnings.catch_warnings(action="ignore"):  # of Conv1D's transposed weights, and of a second adapter
         try:
             peft.inject_adapter_in_model(_lora_config(trunk, rank), trunk.for_peft, name)
         except ValueError as error:
             raise UserError(f"{trunk.pretrained.name} cannot take --lora-rank: {error}") from error
-    trunk.adapted = [module for module in stock.eval().modules() if isinstance(module, LoraLayer)]
+    trunk.adapted = [module for module in stock.eval().modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
     for layer in trunk.adapted:
         if trunk.dtype != torch.float32 or experts.matrices(layer.get_base_layer()):
             round_once(layer)
+    for weight in adapter_weights(trunk, name).values():  # peft takes the precision in which a matrix is stored
+        weight.data = weight.data.to(trunk.dtype)
     trunk.activate(name)
 
 
 def _targets(trunk: Trunk) -> Targets:
     """Leave out any layer whose weights peft would rename as it loads them, taking them for an older checkpoint's."""
-    import peft
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     if trunk.targets is None:
         targets = find_targets(trunk.stock)
         names = {path: f"{PREFIX}{path}.lora_A.weight" for path in targets.modules}
         stand_ins = {name: torch.empty(1, 1) for name in names.values()}
-        loaded = convert_peft_adapter_state_dict_for_transformers(trunk.stock, peft.LoraConfig(), stand_ins)
+        loaded = convert_peft_adapter_state_dict_for_transformers(trunk.stock, optional.peft().LoraConfig(), stand_ins)
         trunk.targets = targets._replace(modules=[path for path, name in names.items() if name in loaded])
     return trunk.targets
 
 
 def _lora_config(trunk: Trunk, rank: int, **settings: Any) -> Any:
-    import peft
-
     modules, parameters, _ = _targets(trunk)
-    return peft.LoraConfig(
+    return optional.peft().LoraConfig(
         r=rank, lora_alpha=ALPHA, target_modules=modules, target_parameters=parameters or None, **settings
     )
 
@@ -77,10 +75,8 @@ def adapter_weights(trunk: Trunk, name: str) -> dict[str, Tensor]:
 
 def _select_adapter(trunk: Trunk, name: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Pick one adapter's weights out of these, and give them their names in peft's files."""
-    import peft
-
     # By default peft would ask the hub whether the base model's vocabulary has changed.
-    selected = peft.get_peft_model_state_dict(trunk.for_peft, weights, name, save_embedding_layers=False)
+    selected = optional.peft().get_peft_model_state_dict(trunk.for_peft, weights, name, save_embedding_layers=False)
     return {PREFIX + path: weight for path, weight in selected.items()}
 
 
@@ -94,7 +90,7 @@ def copy_adapter(trunk: Trunk, name: str, rank: int, weights: Mapping[str, Tenso
 
 def scorer_on(trunk: Trunk, pretrained: Pretrained) -> Model | None:
     """Load a reward model as an adapter on this trunk. Returns None if it was not trained as one on these weights."""
-    if not (pretrained.is_classifier and is_adapter_on(pretrained, trunk.pretrained)):
+    if not (pretrained.is_classifier and is_adapter_on(pretrained, trunk.pretrained, trunk.hardware.in_4bit)):
         return None
     with loading(pretrained.name):
         weights = safetensors.torch.load_file(adapter_folder(pretrained) / WEIGHTS)
@@ -139,21 +135,17 @@ def save_adapter(model: Model, masters: Mapping[str, Tensor], folder: Path) -> N
     share_weights_like(folder / "adapter_config.json")
 
 
-@torch.no_grad()
-def merge(model: Model, masters: Mapping[str, Tensor], stock: Any) -> None:
-    """Merge an adapter and its head into an fp32 copy of the starting model. In bf16, small updates would round away.
+def trained_updates(model: Model, masters: Mapping[str, Tensor]) -> Iterator[tuple[nn.Module, LowRankUpdate]]:
+    """Yield each layer that the role's adapter changes, with its update in fp32.
 
-    peft's `merge_and_unload` would make each layer's update as a whole matrix before adding it, which takes that much
-    more memory and rounds differently. Nor does it know the earlier adapters, which `merge_update` also serves.
+    They are merged by `merge_update`. peft's `merge_and_unload` needs the whole model in fp32, makes each update as a
+    whole matrix before adding it, and does not know the earlier adapters.
     """
-    for name, master in masters.items():
-        path = name.removeprefix("backbone.")
-        if ".lora_" not in path:
-            stock.get_parameter(path).copy_(master)
-        elif ".lora_A." in path:
-            matrix = getattr(model.get_submodule(name.partition(".lora_A.")[0]), "parameter_name", "weight")
-            update = LowRankUpdate(master, masters[name.replace(".lora_A.", ".lora_B.")], matrix)
-            merge_update(stock.get_submodule(_layer_path(path)), update)
+    for name, down in masters.items():
+        if ".lora_A." in name:
+            wrapper: Any = model.get_submodule(name.partition(".lora_A.")[0])
+            up = masters[name.replace(".lora_A.", ".lora_B.")]
+            yield wrapper.get_base_layer(), LowRankUpdate(down, up, getattr(wrapper, "parameter_name", "weight"))
 
 
 def _layer_path(name: str) -> str:

@@ -12,25 +12,27 @@ from torch import Tensor
 
 from align.errors import UserError
 from align.lm.weights import experts
+from align.lm.weights.four_bit import FourBitLinear
 from align.lm.weights.low_rank import add_frozen_update, update_of
 from align.lm.weights.updates import ALPHA
 from align.stored.architecture import head_names, path_of, text_modules, without_towers
 from align.stored.load_errors import loading
 from align.stored.peft_adapter import PREFIX
 from align.stored.reward_head import HEAD_WEIGHT
+from align.system import optional
 
 NAME = "default"
 
 
 @torch.no_grad()
-def attach(stock: Any, source: str) -> set[str]:
+def attach(stock: Any, source: str, in_4bit: bool) -> set[str]:
     """Make an adapter part of the model. Returns the names of the head's weights that came with it.
 
-    An fp32 model has it merged in. In bf16 that would round it away, so there it must be plain LoRA, and runs beside
-    the layers.
+    An fp32 model has it merged in. In fewer bits that would round it away, so there it must be plain LoRA, and runs
+    beside the layers.
     """
-    import peft
-
+    peft = optional.peft()
+    dtype = stock.dtype
     with loading(source), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         config = peft.PeftConfig.from_pretrained(source)
         weights = {name.removeprefix(PREFIX): w for name, w in peft.load_peft_weights(source, device="cpu").items()}
@@ -38,15 +40,15 @@ def attach(stock: Any, source: str) -> set[str]:
         _resize_embedding(stock, weights)
         weights = _named_as_in(stock, config, weights)
         config.task_type = None  # or peft would wrap the head
-        adapted = peft.PeftModel(stock, config, NAME, autocast_adapter_dtype=False)
+        adapted = peft.PeftModel(stock, config, NAME)  # its factors are in fp32
         report = peft.set_peft_model_state_dict(adapted, {PREFIX + name: w for name, w in weights.items()}, NAME)
         if report.unexpected_keys:
             name = min(report.unexpected_keys).removeprefix(PREFIX)
             raise UserError(f"{source} does not fit its base model, which has no place for {name}.")
-        if stock.dtype == torch.float32:
+        if dtype == torch.float32 and not in_4bit:
             adapted.merge_and_unload()
         else:
-            _freeze_updates(stock)
+            _freeze_updates(stock, dtype)
             adapted.unload()
     output = stock.get_output_embeddings()
     if output is not None and output.weight is not stock.get_input_embeddings().weight:
@@ -98,14 +100,14 @@ def _named_as_in(stock: Any, config: Any, weights: dict[str, Tensor]) -> dict[st
     return {renamed(name): weight for name, weight in weights.items()}
 
 
-def _freeze_updates(stock: Any) -> None:
+def _freeze_updates(stock: Any, dtype: torch.dtype) -> None:
     """Give each of peft's updates to its layer, at our scale. One on a matrix that we cannot run beside is merged."""
     from peft.tuners.lora import LoraLayer
     from peft.utils import ModulesToSaveWrapper
 
     for path, module in list(stock.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):  # unloading would put the base's own module back
-            stock.set_submodule(path, module.modules_to_save[NAME])
+            stock.set_submodule(path, module.modules_to_save[NAME].to(dtype))
     for wrapper in [module for module in stock.modules() if isinstance(module, LoraLayer)]:
         layer = wrapper.get_base_layer()
         down, up, matrix = update = update_of(wrapper, NAME)
@@ -113,6 +115,9 @@ def _freeze_updates(stock: Any) -> None:
             continue
         if matrix in experts.matrices(layer) or not hasattr(wrapper, "parameter_name"):
             scale = wrapper.scaling[NAME] * wrapper.r[NAME] / ALPHA
-            add_frozen_update(layer, update._replace(down=down.detach(), up=up * scale))
+            add_frozen_update(layer, update._replace(down=down.detach(), up=up * scale), dtype)
         else:
             wrapper.merge()
+    for path, module in list(stock.named_modules()):
+        if isinstance(module, LoraLayer) and isinstance(layer := module.get_base_layer(), FourBitLinear):
+            stock.set_submodule(path, layer)  # unloading would try to set its weight

@@ -28,8 +28,7 @@ def by_expert(experts: Any, update: LowRankUpdate) -> tuple[Tensor, Tensor]:
     return update.down.unflatten(0, (count, -1)), update.up.unflatten(1, (-1, count)).permute(2, 0, 1)
 
 
-def inputs_by_outputs(experts: Any, matrix: str) -> Tensor:
-    stack = getattr(experts, matrix)
+def inputs_by_outputs(experts: Any, stack: Tensor) -> Tensor:
     return stack if experts.is_transposed else stack.mT
 
 
@@ -49,7 +48,7 @@ def run_updated(
 
 def _project(experts: Any, matrix: str, updates: Sequence[LowRankUpdate], parts: Sequence[Tensor]) -> Tensor:
     """Multiply each expert's rows by its updated matrix."""
-    weights = inputs_by_outputs(experts, matrix)
+    weights = inputs_by_outputs(experts, getattr(experts, matrix))
     biases = getattr(experts, f"{matrix}_bias") if experts.has_bias else None
     factors = [
         [stack.unbind() for stack in by_expert(experts, update)] for update in updates if update.matrix == matrix

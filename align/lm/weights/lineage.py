@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from align.errors import UserError
-from align.options.stored import find_summary, whereabouts
+from align.options.stored import IN_4BIT, SETTINGS_FILE, find_summary, whereabouts
 from align.stored.load_errors import loading
 from align.stored.manifest import CARD
 from align.stored.pretrained import Pretrained
 from align.system.hardware import Hardware
 
-RECORD = "align.json"  # in adapter/
 MARK = "align_needs_fp32"  # in the config of a model that has an adapter merged in
 
 # What saving a model changes in its config.
@@ -42,6 +41,8 @@ class Lineage:
 def lineage(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> Lineage:
     """Decide how to load a model. A merged one loads as its base and adapter if it can, and otherwise in fp32."""
     _refuse_changed_base(pretrained)
+    if hardware.in_4bit or pretrained.is_in_4bit:
+        return _on_4bit_weights(pretrained, replace(hardware, in_4bit=True))
     if hardware.dtype == torch.float32 or not has_merged_adapter(pretrained):
         return _merged(pretrained, hardware)
     if pretrained.adapter is None:
@@ -55,10 +56,21 @@ def lineage(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> 
     return _merged(pretrained, replace(hardware, dtype=torch.float32))
 
 
+def _on_4bit_weights(pretrained: Pretrained, hardware: Hardware) -> Lineage:
+    """Adapters run beside the quantised weights, in any precision. A merged model without its base is quantised."""
+    if pretrained.adapter is not None and not pretrained.adapter.is_plain_lora:
+        raise UserError(f"{pretrained.name} is an adapter of a kind that cannot run beside 4-bit weights. Merge it.")
+    base = pretrained.base or _find_base(pretrained)
+    if base is None:
+        return Lineage(pretrained, (), hardware)
+    earlier = lineage(base, hardware, trained_whole=False)
+    return replace(earlier, adapters=(*earlier.adapters, str(adapter_folder(pretrained))))
+
+
 def _refuse_changed_base(pretrained: Pretrained) -> None:
     """An adapter of ours says which weights it was trained on."""
     base = pretrained.base
-    if base is not None and (trained_on := pretrained.json(RECORD).get("base")) and trained_on != base.identity:
+    if base is not None and (trained_on := pretrained.json(SETTINGS_FILE).get("base")) and trained_on != base.identity:
         raise UserError(f"{pretrained.name} was trained on other weights than {base.name} has now.")
 
 
@@ -81,28 +93,34 @@ def has_merged_adapter(pretrained: Pretrained) -> bool:
 
 
 def adapter_folder(pretrained: Pretrained) -> Path:
+    if pretrained.adapter is not None:
+        return Path(pretrained.source)
     return Path(pretrained.source).resolve().parent / "adapter"
 
 
-def record_base(folder: Path, base: Pretrained, merged: Path) -> None:
+def record_base(folder: Path, base: Pretrained, merged: Path | None) -> None:
     """Write down which weights the adapter in this folder was trained on, and which it makes of them.
 
-    The merged model's settings, which have the same file name, go along.
+    With no `merged` model, they were quantised. The model's settings, which have the same file name, stay.
     """
-    known = {"base": base.identity, "merged": Pretrained.find(str(merged), base.trusted).identity}
-    settings = json.loads((merged / RECORD).read_bytes()) if (merged / RECORD).is_file() else {}
-    (folder / RECORD).write_text(json.dumps(known | settings, indent=2) + "\n", encoding="utf-8")
+    known: dict[str, Any] = {"base": base.identity}
+    known |= {IN_4BIT: True} if merged is None else {"merged": Pretrained.find(str(merged), base.trusted).identity}
+    settings = json.loads((folder / SETTINGS_FILE).read_bytes()) if (folder / SETTINGS_FILE).is_file() else {}
+    (folder / SETTINGS_FILE).write_text(json.dumps(known | settings, indent=2) + "\n", encoding="utf-8")
 
 
-def is_adapter_on(pretrained: Pretrained, base: Pretrained) -> bool:
-    """Whether it is the model of a run that trained an adapter on those very weights."""
+def is_adapter_on(pretrained: Pretrained, base: Pretrained, in_4bit: bool = False) -> bool:
+    """Whether it is what a run made by training an adapter on those very weights, and may run on them `in_4bit`."""
+    if pretrained.adapter is not None:
+        record = pretrained.json(SETTINGS_FILE)
+        return in_4bit and bool(record.get(IN_4BIT)) and record.get("base") == base.identity
     record = _record(pretrained)
     return bool(record) and (record.get("base"), record.get("merged")) == (base.identity, pretrained.identity)
 
 
 def _record(pretrained: Pretrained) -> dict[str, str]:
     """What `record_base` wrote beside this model. It is empty if the model is not that of a LoRA run."""
-    file = adapter_folder(pretrained) / RECORD
+    file = adapter_folder(pretrained) / SETTINGS_FILE
     if not (Path(pretrained.source).resolve().name == "model" and file.is_file()):
         return {}
     with loading(str(file)):

@@ -1,8 +1,10 @@
 """Loading weights into a role. One that is to be trained whole loads in fp32, and its `Optimiser` lowers that."""
 
+import gc
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -11,18 +13,22 @@ from torch import nn
 from align.errors import UserError
 from align.lm.model import Model, Trunk
 from align.lm.probes import copy_findings, probe
-from align.lm.probes.stock import refuse_if_bf16_fails, refuse_if_no_gradient
+from align.lm.probes.stock import overflows_fp16, refuse_if_16_bits_fail, refuse_if_no_gradient
 from align.lm.weights import earlier_adapters
 from align.lm.weights.adapters import adapter_configs, adapter_weights, add_adapter, copy_adapter
+from align.lm.weights.four_bit import layers_to_quantise, packed_layers
 from align.lm.weights.lineage import Lineage, has_merged_adapter, lineage
-from align.lm.weights.trunk_with_head import TrunkWithHead
+from align.lm.weights.materialising import CPU, materialise, materialise_all_but_layers
+from align.lm.weights.trunk_with_head import TrunkWithHead, saved_model
 from align.stored.architecture import head_names, language_model_class, text_weights
-from align.stored.load_errors import loading
+from align.stored.load_errors import loading, quietly
 from align.stored.pretrained import DEQUANTISED, Pretrained
 from align.stored.reward_head import HEAD_WEIGHT
+from align.system import optional
+from align.system.allocator import release_freed_memory
 from align.system.hardware import Hardware
 from align.system.terminal import say
-from align.system.transformers_private import forget_stored_form
+from align.system.transformers_private import forget_stored_form, matrices_as_stored
 
 ONE_OUTPUT = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True}
 
@@ -96,7 +102,7 @@ def critic_from(source: Model, rank: int | None = None) -> Model:
     trunk = source.trunk
     if not rank:
         parts = lineage(trunk.pretrained, trunk.hardware, trained_whole=True)
-        scorer, missing = load_stock(TrunkWithHead, parts, torch.float32)
+        scorer, missing, _ = _load_stock(TrunkWithHead, parts, trained_whole=True)
         del scorer.score
         _require_weights(trunk.pretrained, missing & set(scorer.state_dict()))
         critic = Model(Trunk(scorer.stock if scorer.is_bare else scorer, trunk.pretrained, parts.hardware), head)
@@ -107,14 +113,23 @@ def critic_from(source: Model, rank: int | None = None) -> Model:
     return _make_trainable(Model(trunk, head), "critic", rank, ["head.weight", "head.bias"])
 
 
-def load_stock(kind: Any, parts: Lineage, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
-    """Load a model on the CPU, with its adapters. Also returns the names of the weights that no file had."""
-    pretrained = parts.base
+class Opened(NamedTuple):
+    stock: Any
+    missing: set[str]  # the names of the weights that no file had
+    is_exact: bool  # the precision that was asked for holds the stored weights
+
+
+def open_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options: Any) -> Opened:
+    """Make a model in `dtype` on the CPU, but for its matrices, which are views of its files."""
     # The stock default leaves out attention caps, so a capped model would not be itself.
     capped = getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None)
-    if method := pretrained.quantisation:  # as it is, it would need kernels from the hub, which have no gradients
+    method = pretrained.quantisation
+    if method in DEQUANTISED:  # as it is, it would need kernels from the hub, which have no gradients
         options["quantization_config"] = getattr(transformers, DEQUANTISED[method])(dequantize=True)
-    with loading(pretrained.name):
+    elif method:
+        optional.bitsandbytes()
+        options["device_map"] = {"": "cpu"}
+    with loading(pretrained.name), nullcontext(set()) if method else matrices_as_stored(dtype) as stored_dtypes:
         stock, report = kind.from_pretrained(
             pretrained.source,
             dtype=dtype,
@@ -126,32 +141,63 @@ def load_stock(kind: Any, parts: Lineage, dtype: torch.dtype, **options: Any) ->
             output_loading_info=True,
             **options,
         )
+    if method in DEQUANTISED:
+        forget_stored_form(saved_model(stock))
     missing = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
-    if method:
-        forget_stored_form(stock.stock if isinstance(stock, TrunkWithHead) else stock)
-        for weight in stock.parameters():  # they are unpacked to bf16, whatever was asked for
-            weight.data = weight.data.to(torch.promote_types(weight.dtype, dtype))
+    return Opened(stock, missing, dtype == torch.float32 or stored_dtypes <= {dtype})
+
+
+def _load_stock(kind: Any, parts: Lineage, trained_whole: bool, **options: Any) -> Opened:
+    """Load a model with its adapters, in fp32 if it is to be trained whole. One to be sharded stays on the CPU."""
+    hardware = parts.hardware
+    dtype = torch.float32 if trained_whole else hardware.dtype
+    opened = open_stock(kind, parts.base, dtype, **options)
+    stock = opened.stock
+    with quietly():
+        if hardware.in_4bit:
+            layers = packed_layers(stock) if parts.base.is_in_4bit else layers_to_quantise(stock)
+            materialise(stock, dtype, hardware.device, layers)
+        elif hardware.shard and not parts.adapters and (trained_whole or dtype != torch.float32):
+            materialise_all_but_layers(stock, dtype)  # not for fp32 adapters, which peft would round as those are
+        else:
+            materialise(stock, dtype, CPU if hardware.shard else hardware.device)
+    if isinstance(stock, TrunkWithHead) and HEAD_WEIGHT in opened.missing:
+        with loading(parts.base.name):
+            stock.size_new_head()
     for adapter in parts.adapters:
-        missing -= earlier_adapters.attach(stock, adapter)
-    return stock, missing
+        opened.missing.difference_update(earlier_adapters.attach(stock, adapter, hardware.in_4bit))
+    release_freed_memory()
+    return opened
 
 
 def _load_with_fp32_fallback(load: Callable[[Hardware], Model], hardware: Hardware) -> Model:
-    """Load and probe a model. Load it again in fp32 if the precision was left to us, and bf16 would spoil it."""
+    """Load and probe a model. Load it again in fp32 if the precision was left to us, and 16 bits would spoil it."""
     model = load(hardware)
     name = model.trunk.pretrained.name
     hardware = model.trunk.hardware
-    if method := model.trunk.pretrained.quantisation:
+    if (method := model.trunk.pretrained.quantisation) in DEQUANTISED and not hardware.in_4bit:
         say(f"{name} is quantised with {method}, and is unpacked to run, so it takes the memory of a plain model.")
+    if hardware.dtype == torch.float16 and overflows_fp16(model):
+        cause = "its activations are too large for fp16"
+        if not hardware.auto_precision:
+            raise UserError(f"{name} cannot run: {cause}. Take --precision bf16 or fp32.")
+    else:
+        _probe_and_tell(model)
+        if not (model.trunk.traits.needs_fp32 and hardware.auto_precision and hardware.dtype != torch.float32):
+            return model
+        cause = f"its attention scores are too large for {hardware.precision}"
+    say(f"{name} runs in fp32: {cause}.")
+    del model  # so that the two copies are not held at once
+    gc.collect()
+    return _load_with_fp32_fallback(load, hardware.in_fp32_for(name))
+
+
+def _probe_and_tell(model: Model) -> None:
+    name = model.trunk.pretrained.name
     if reason := probe(model):
         say(f"{name} runs on padded batches: {reason}.")
     if model.backbone.can_generate() and not model.takes_our_cache and model.trunk.traits.decoding == "uncached":
         say(f"{name} samples slowly, with no cache: its own does not give what a whole pass gives.")
-    if not (model.trunk.traits.needs_fp32 and hardware.auto_precision and hardware.dtype == torch.bfloat16):
-        return model
-    say(f"{name} runs in fp32: its attention scores are too large for bf16.")
-    del model  # so that the two copies are not held at once
-    return _load_with_fp32_fallback(load, hardware.in_fp32_for(name))
 
 
 def _load_causal_lm(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> Model:
@@ -183,14 +229,28 @@ def _load_trunk(
     A model that is to be trained whole loads in fp32. A LoRA run's model loads as its `lineage` says.
     """
     parts = lineage(pretrained, hardware, trained_whole)
-    if parts.hardware != hardware:
+    refuse_what_4_bits_rule_out(pretrained, parts.hardware, trained_whole)
+    if parts.hardware.dtype != hardware.dtype:
         cause = "its adapter and unchanged base are not both at hand"
         if trained_whole or pretrained.adapter is not None:
             cause = "it is trained whole" if trained_whole else "its adapter has to be merged"
-        say(f"{pretrained.name} runs in fp32: bf16 would round away what LoRA taught it, and {cause}.")
-    dtype = torch.float32 if trained_whole else parts.hardware.dtype
-    stock, missing = load_stock(kind, parts, dtype, **options)
-    return Trunk(stock, pretrained, parts.hardware), missing
+        say(f"{pretrained.name} runs in fp32: {hardware.precision} would round away what LoRA taught it, and {cause}.")
+    stock, missing, is_exact = _load_stock(kind, parts, trained_whole, **options)
+    if parts.adapters and stock.can_generate() and (settings := pretrained.json("generation_config.json")):
+        with loading(pretrained.name):
+            stock.generation_config = transformers.GenerationConfig.from_dict(settings)  # in place of its base's
+    trunk = Trunk(stock, pretrained, parts.hardware)
+    trunk.rounded_from = None if is_exact else parts.base
+    return trunk, missing
+
+
+def refuse_what_4_bits_rule_out(pretrained: Pretrained, hardware: Hardware, trained_whole: bool) -> None:
+    if not hardware.in_4bit:
+        return
+    if trained_whole:
+        raise UserError(f"{pretrained.name} is loaded in 4 bits, which cannot be trained. Add --lora-rank 16.")
+    if hardware.shard:
+        raise UserError(f"{pretrained.name} is loaded in 4 bits, which --shard cannot divide. Leave one of them out.")
 
 
 def _require_weights(pretrained: Pretrained, missing: set[str]) -> None:
@@ -202,8 +262,8 @@ def _make_trainable(model: Model, role: str, rank: int | None, heads: Collection
     """Mark what is to train: the text model or, with a `rank`, the role's adapter and the weights in `heads`."""
     if model.windows is None and model.trunk.traits.is_causal and not model.trunk.adapted:
         refuse_if_no_gradient(model)
-        if model.trunk.dtype == torch.bfloat16:
-            refuse_if_bf16_fails(model)
+        if model.trunk.dtype != torch.float32:
+            refuse_if_16_bits_fail(model)
     model.trunk.processor_files = model.trunk.pretrained.processor_files()  # read now, in case they go
     if rank:
         _ = model.trunk.pretrained.identity  # noted now, so that saving can tell whether the folder has changed since

@@ -3,30 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from align.lm.backends.cpu_layers import Linear, TransposedLinear
 from align.lm.weights import experts
+from align.lm.weights.four_bit import FourBitLinear
 from align.lm.weights.updates import ALPHA, LowRankUpdate, change_by, product_plus
 from align.system.torch_private import onednn_linear_add
 
-PLAIN_LINEAR = (nn.Linear, Conv1D, Linear, TransposedLinear)
+PLAIN_LINEAR = (nn.Linear, Conv1D, Linear, TransposedLinear, FourBitLinear)
 
 
 def frozen_updates(layer: nn.Module) -> list[LowRankUpdate]:
     """Return the updates that earlier adapters make to this layer."""
     return [
-        LowRankUpdate(layer.get_buffer(f"earlier_down_{number}"), layer.get_buffer(f"earlier_up_{number}"), matrix)
-        for number, matrix in enumerate(getattr(layer, "earlier_matrices", ()))
+        LowRankUpdate(layer.get_buffer(f"earlier_down_{number}"), layer.get_buffer(f"earlier_up_{number}"), each.matrix)
+        for number, each in enumerate(getattr(layer, "earlier_updates", ()))
     ]
 
 
-def add_frozen_update(layer: Any, update: LowRankUpdate) -> None:
-    matrices = getattr(layer, "earlier_matrices", ())
-    layer.register_buffer(f"earlier_down_{len(matrices)}", update.down, persistent=False)
-    layer.register_buffer(f"earlier_up_{len(matrices)}", update.up, persistent=False)
-    layer.earlier_matrices = (*matrices, update.matrix)
+def unrounded_frozen_updates(stock: nn.Module) -> list[tuple[nn.Module, LowRankUpdate]]:
+    """Return every layer's, in fp32, each with its layer."""
+    return [(layer, update) for layer in stock.modules() for update in vars(layer).get("earlier_updates", ())]
+
+
+def add_frozen_update(layer: Any, update: LowRankUpdate, dtype: torch.dtype) -> None:
+    earlier = getattr(layer, "earlier_updates", ())
+    layer.register_buffer(f"earlier_down_{len(earlier)}", update.down.to(dtype), persistent=False)
+    layer.register_buffer(f"earlier_up_{len(earlier)}", update.up.to(dtype), persistent=False)
+    layer.earlier_updates = (*earlier, update._replace(down=update.down.cpu(), up=update.up.cpu()))
     layer.forward = lambda *inputs, **named: _updated(layer, frozen_updates(layer), *inputs, *named.values())
 
 
@@ -52,7 +59,9 @@ def _updated(layer: Any, updates: Sequence[LowRankUpdate], x: Tensor, *routing: 
     """Run a layer with its updates. With none it takes the same path, so a new adapter equals the reference."""
     if routing:
         return experts.run_updated(layer, updates, x, *routing)
-    weight = _inputs_by_outputs(layer)
+    if isinstance(layer, FourBitLinear):
+        return FourBitLinear.forward(layer, x, change_by(updates, x, layer.out_features))
+    weight = _inputs_by_outputs(layer, layer.weight)
     change = change_by(updates, x, weight.shape[1])
     if type(layer) not in PLAIN_LINEAR:  # it computes something of its own
         return type(layer).forward(layer, x) + change
@@ -61,15 +70,15 @@ def _updated(layer: Any, updates: Sequence[LowRankUpdate], x: Tensor, *routing: 
     return product_plus(change.flatten(0, -2), x.flatten(0, -2), weight, layer.bias).view(change.shape)
 
 
-def merge_update(layer: Any, update: LowRankUpdate) -> None:
-    """Add an update to an fp32 layer on the CPU."""
+def merge_update(layer: Any, update: LowRankUpdate, matrix: Tensor) -> None:
+    """Add a layer's update to an fp32 copy, on the CPU, of the matrix that it belongs to."""
     update = update._replace(down=update.down.cpu().float(), up=update.up.cpu().float())
     if update.matrix == "weight":
-        _inputs_by_outputs(layer).T.addmm_(update.up, update.down, alpha=ALPHA / len(update.down))
+        _inputs_by_outputs(layer, matrix).T.addmm_(update.up, update.down, alpha=ALPHA / len(update.down))
     else:
         down, up = experts.by_expert(layer, update)
-        experts.inputs_by_outputs(layer, update.matrix).mT.baddbmm_(up, down, alpha=ALPHA / down.shape[1])
+        experts.inputs_by_outputs(layer, matrix).mT.baddbmm_(up, down, alpha=ALPHA / down.shape[1])
 
 
-def _inputs_by_outputs(layer: Any) -> Tensor:
-    return layer.weight if isinstance(layer, Conv1D) else layer.weight.T
+def _inputs_by_outputs(layer: Any, weight: Tensor) -> Tensor:
+    return weight if isinstance(layer, Conv1D) else weight.T

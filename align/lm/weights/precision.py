@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from align.lm.model import Model
-from align.lm.probes.stock import refuse_if_bf16_fails
-from align.lm.weights.sharding import is_sharded
-from align.lm.weights.trunk_with_head import TrunkWithHead
+from align.lm.probes.stock import refuse_if_16_bits_fail
+from align.lm.weights.trunk_with_head import saved_model
 from align.stored.load_errors import quietly
+from align.system.shards import is_sharded
 from align.system.transformers_private import kept_in_fp32
 
 
@@ -19,7 +19,7 @@ def stays_in_fp32(model: Model, dtype: torch.dtype) -> set[Tensor]:
     tensors: set[Tensor] = set(model.head.parameters()) if model.head is not None else set()
     if dtype == torch.float32 or model.adapter is not None:
         return tensors
-    stock = model.backbone.stock if isinstance(model.backbone, TrunkWithHead) else model.backbone
+    stock = saved_model(model.backbone)
     with quietly():
         names = kept_in_fp32(stock, dtype)
     return tensors | {tensor for name, tensor in (*stock.named_parameters(), *stock.named_buffers()) if name in names}
@@ -40,4 +40,4 @@ def lower_untrained(model: Model, dtype: torch.dtype, in_fp32: set[Tensor]) -> N
             trunk.unrounded[tensor] = tensor.data.cpu()
         tensor.data = rounded
     if model.windows is None and trunk.traits.is_causal and not trunk.sharded:
-        refuse_if_bf16_fails(model)
+        refuse_if_16_bits_fail(model)

@@ -15,7 +15,10 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from align.lm.model import Model, Outputs, Trunk
+from align.lm.weights.materialising import materialise_layer
 from align.system import processes
+from align.system.allocator import release_freed_memory
+from align.system.shards import StoredShards, is_sharded
 from align.system.torch_private import forget_process_groups
 
 
@@ -44,6 +47,7 @@ def _shard(trunk: Trunk, heads: set[Any]) -> None:
     atexit.register(forget_process_groups, mesh)
     precision = MixedPrecisionPolicy(trunk.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in _units(trunk):
+        materialise_layer(module)
         unit = fully_shard(
             module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=replicated
         )
@@ -51,6 +55,7 @@ def _shard(trunk: Trunk, heads: set[Any]) -> None:
         unit.set_force_sum_reduction_for_comms(True)
     with torch.no_grad():
         trunk(lambda: None, trunk.active)  # its first pass settles which unit is the root, and where the shards lie
+    release_freed_memory()
 
 
 @cache
@@ -82,30 +87,27 @@ def gathered(trunk: Trunk) -> Iterator[None]:
             unit.set_reshard_after_forward(True, recurse=False)
 
 
-def is_sharded(weight: Tensor) -> bool:
-    return hasattr(weight, "device_mesh")
-
-
 def local(tensor: Any) -> Tensor:
     """This process's part of a tensor, which is all of it unless it is sharded."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(part: Tensor, like: Any) -> Tensor:
-    """Gather a tensor that is sharded as the weight `like` is. Only the main process gets the result."""
-    if not is_sharded(like):
+def sharded_like(part: Tensor, weight: Any) -> Tensor:
+    """Return the tensor of which this is the process's part, if it is sharded as the weight is. Nothing is copied."""
+    if not is_sharded(weight):
         return part
-    divided = type(like.data).from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    return type(weight.data).from_local(
+        part, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
     )
-    full = divided.full_tensor()
-    return full.cpu() if processes.is_main() else torch.empty(0)
 
 
-def part_of(full: Tensor, like: Any) -> Tensor:
-    """This process's part of a whole tensor, when it is sharded as the weight `like` is."""
-    if not is_sharded(like):
-        return full
-    from torch.distributed.tensor import distribute_tensor
+def fill(target: Any, source: Tensor | StoredShards) -> None:
+    """Copy a tensor into another. Either may be sharded, but if both are in memory, then in the same way."""
+    if isinstance(source, StoredShards):
+        source.read_into(target)
+        return
+    if is_sharded(target) and not is_sharded(source):
+        from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
+        source = distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)
+    local(target).copy_(local(source))

@@ -1,17 +1,16 @@
 """The matrices that LoRA adapts: those of the text model's linear layers, and of its experts."""
 
 import re
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from align.lm.weights import experts
 from align.lm.weights.low_rank import PLAIN_LINEAR
-from align.stored.architecture import text_modules
+from align.stored.architecture import text_modules, tied_weights
 
 _MAMBA_BLOCK = re.compile(r"Mamba|Mixer")
 _READ_BY_MAMBA_KERNELS = ("out_proj", "dt_proj")  # their weights go straight to a kernel, which sees no adapter
@@ -28,12 +27,12 @@ class Targets(NamedTuple):
 def find_targets(stock: Any) -> Targets:
     """The model must not have an adapter yet."""
     modules, parameters, weights_per_rank = [], [], 0
-    users = Counter(weight for module in stock.modules() for weight in module.parameters(recurse=False))
+    tied = tied_weights(stock)
     for path, module in text_modules(stock).items():
-        is_tied = any(users[weight] > 1 for weight in module.parameters(recurse=False))  # so a merge would reach both
+        is_tied = not tied.isdisjoint(module.parameters(recurse=False))  # so a merge would reach both
         if _is_linear(module) and not (is_tied or "pooler" in path or _is_bypassed(stock, path)):
             modules.append(path)
-            weights_per_rank += sum(module.get_parameter("weight").shape)
+            weights_per_rank += sum(cast(Tensor, module.weight).shape)
         for matrix in experts.matrices(module):
             parameters.append(f"{path}.{matrix}")
             count, *sizes = module.get_parameter(matrix).shape

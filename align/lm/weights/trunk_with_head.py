@@ -1,14 +1,12 @@
 """A reward model for an architecture that has no sequence classifier in Transformers."""
 
 import copy
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from align.stored.architecture import body, is_classifier, language_model_class, path_of
 from align.stored.reward_head import HEAD_FILE, HEAD_MARK, HEAD_WEIGHT
@@ -26,7 +24,7 @@ class TrunkWithHead(nn.Module):
 
     stock: Any
 
-    def __init__(self, stock: Any, hidden_size: int = 1) -> None:
+    def __init__(self, stock: Any) -> None:
         super().__init__()
         vars(self)["stock"] = stock  # not as a submodule, which would give its weights other names
         self.config = stock.config
@@ -40,7 +38,7 @@ class TrunkWithHead(nn.Module):
             holder.add_module(parent, nn.Module())
             holder = holder.get_submodule(parent)
         holder.add_module(name, trunk)
-        self.score = nn.Linear(hidden_size, 1, bias=False)
+        self.score = nn.utils.skip_init(nn.Linear, 1, 1, bias=False)
 
     @classmethod
     def from_config(cls, config: Any, trust_remote_code: bool, **options: Any) -> "TrunkWithHead":
@@ -52,37 +50,30 @@ class TrunkWithHead(nn.Module):
     def from_pretrained(
         cls, source: str, trust_remote_code: bool, **options: Any
     ) -> tuple["TrunkWithHead", dict[str, Any]]:
-        """Load a saved reward model or a language model. Also returns Transformers' report of what was missing."""
+        """Load a saved reward model or a language model. Also returns Transformers' report of what was missing.
+
+        If it had no head, that has no size until `size_new_head`.
+        """
         config = read_config(source, trust_remote_code)
         kind = _saved_class(config, trust_remote_code)
         if not is_classifier(config) and (whole := language_model_class(config)) is not None:
             stock, report = whole.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
         else:
             stock, report = kind.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
-        trunk = body(stock)
-        if kind is transformers.AutoModel:
-            stock = trunk
-        with torch.no_grad():
-            states = trunk(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)[0]
-        model = cls(stock, states.shape[-1])
+        model = cls(body(stock) if kind is transformers.AutoModel else stock)
         file = find_file(source, HEAD_FILE) if getattr(config, HEAD_MARK, False) else None
         if file is None:
             report["missing_keys"] = {*report["missing_keys"], HEAD_WEIGHT}
         else:
-            model.score.load_state_dict({"weight": safetensors.torch.load_file(file)[HEAD_WEIGHT]})
+            head = safetensors.torch.load_file(file)[HEAD_WEIGHT]
+            model.score = nn.Linear(head.shape[1], 1, bias=False)
+            model.score.load_state_dict({"weight": head})
         return model, report
 
-    def save_pretrained(self, folder: Path, state_dict: Mapping[str, Tensor]) -> None:
-        weights = dict(state_dict)
-        head = weights.pop(HEAD_WEIGHT)
-        if self.is_bare:
-            weights = {name.removeprefix(f"{self.trunk_path}."): weight for name, weight in weights.items()}
-        else:
-            own = self.stock.state_dict(keep_vars=True)
-            saved_for = {own[name]: weight for name, weight in weights.items()}  # so that tied weights stay tied
-            weights = {name: saved_for.get(weight, weight) for name, weight in own.items()}
-        self.stock.save_pretrained(folder, state_dict=weights)
-        safetensors.torch.save_file({HEAD_WEIGHT: head.detach().cpu()}, folder / HEAD_FILE)
+    @torch.no_grad()
+    def size_new_head(self) -> None:
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        self.score = nn.Linear(self.base_model(input_ids=ids, use_cache=False)[0].shape[-1], 1, bias=False)
 
     @property
     def base_model(self) -> Any:
@@ -104,6 +95,11 @@ class TrunkWithHead(nn.Module):
 
     def can_generate(self) -> bool:
         return False
+
+
+def saved_model(stock: Any) -> Any:
+    """Return the Transformers model whose files hold these weights."""
+    return stock.stock if isinstance(stock, TrunkWithHead) else stock
 
 
 def _saved_class(config: Any, trusted: bool) -> Any:

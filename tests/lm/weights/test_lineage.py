@@ -92,9 +92,9 @@ def test_an_update_below_bf16s_last_place_still_moves_a_layers_mean(dtype, decod
     x, down = torch.rand(2, 512, 256).to(dtype), torch.full((32, 256), 2**-7, dtype=dtype)
     with backend.sampling(layer) if decoding else nullcontext():
         before = layer(x).float()
-        add_frozen_update(layer[0], LowRankUpdate(down, torch.zeros(256, 32, dtype=dtype)))
+        add_frozen_update(layer[0], LowRankUpdate(down, torch.zeros(256, 32, dtype=dtype)), dtype)
         torch.testing.assert_close(layer(x), before.to(dtype))
-        add_frozen_update(layer[0], LowRankUpdate(down, torch.full((256, 32), 2**-19, dtype=dtype)))
+        add_frozen_update(layer[0], LowRankUpdate(down, torch.full((256, 32), 2**-19, dtype=dtype)), dtype)
         assert float((layer(x).float() - before).mean()) == pytest.approx(2**-14, rel=0.1)
 
 
