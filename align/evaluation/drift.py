@@ -1,10 +1,12 @@
 """How far a policy has moved from its starting model on text that has nothing to do with its task.
 
 The text is `general_conversations.jsonl`: short questions and their answers, which a language model wrote for align.
-Nothing is drawn at random, so the figures have no sampling noise.
+Most have a `key`, a pattern for the words that a right answer holds. Nothing is drawn at random, so the figures have
+no sampling noise.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
@@ -24,7 +26,8 @@ def measure_drift(policy: lm.Model, reference: lm.Model, renderer: Renderer) -> 
 
     Drift is the mean of |log π - log π_ref| over the answers' tokens. It does not say whether that is for the worse:
     a model that has learnt to be brief finds these answers likelier, whatever else it has lost. So a chat model also
-    gets `forgetting`, the mean of log π_ref - log π over the answers that it used to give itself.
+    gets `forgetting`, the mean of log π_ref - log π over the answers that it used to give itself. A new manner
+    of speaking raises both, so its likeliest answers are also marked right or wrong.
     """
     conversations = _general_conversations(renderer)
     if not conversations:
@@ -41,28 +44,49 @@ def measure_drift(policy: lm.Model, reference: lm.Model, renderer: Renderer) -> 
     }
 
     former = _likeliest_answers(reference, renderer, prompts)
+    answers = _likeliest_answers(policy, renderer, prompts)
     if renderer.template.is_chat(prompts[0].example):
         then, now = _read(reference, former.groups), _read(policy, former.groups)
         metrics["forgetting"] = float(rl.masked_mean(then.logp - now.logp, then.mask))
+        metrics |= _right_answers(_marks(prompts, former), _marks(prompts, answers))
 
     drifts = log_ratios.abs().sum(1) / mask.sum(1)
     moved_most = drifts.argsort(descending=True, stable=True)[:MOVED_MOST].tolist()
-    answers = _likeliest_answers(policy, renderer, [prompts[row] for row in moved_most])
     samples = []
-    for row, answer, ended in zip(moved_most, answers.responses, answers.ended(), strict=True):
+    for row in moved_most:
         example, group = conversations[row]
         tokens = renderer.pieces(group.replies[0].ids)
         sample = {"drift": float(drifts[row]), "prompt": example.prompt, "response": example.replies[0]}
-        sample |= {"before": former.responses[row].reply, "after": answer.reply}
-        sample |= {"before_ended": former.ended()[row], "after_ended": ended}
+        sample |= {"before": former.responses[row].reply, "after": answers.responses[row].reply}
+        sample |= {"before_ended": former.ended()[row], "after_ended": answers.ended()[row]}
         samples.append(sample | {"tokens": tokens, "kl": by_token(log_ratios[row], tokens)})
     return metrics | {"samples": samples}
+
+
+def _marks(prompts: list[Prompt], answers: Replies) -> list[bool]:
+    """Return whether each answer to a question that has a key is right."""
+    keys = (prompt.example.columns["key"] for prompt in prompts)
+    return [
+        bool(re.search(rf"\b({key})\b", answer.reply, re.IGNORECASE))
+        for key, answer in zip(keys, answers.responses, strict=True)
+        if key is not None
+    ]
+
+
+def _right_answers(before: list[bool], after: list[bool]) -> Metrics:
+    return {
+        "general_questions": len(before),
+        "general_right_before": sum(before),
+        "general_right_after": sum(after),
+        "general_lost": sum(then and not now for then, now in zip(before, after, strict=True)),
+    }
 
 
 def _general_conversations(renderer: Renderer) -> list[tuple[Example, Group]]:
     """Return those that the model can read, as text and as ids. Without a chat template, answer follows question."""
     lines = (files("align.evaluation") / "general_conversations.jsonl").read_text(encoding="utf-8").splitlines()
-    examples = [Example(row["prompt"], (row["response"],)) for row in map(json.loads, lines)]
+    rows = map(json.loads, lines)
+    examples = [Example(row["prompt"], (row["response"],), columns={"key": row.get("key")}) for row in rows]
     rendered = zip(examples, renderer.groups(examples, renderer.context), strict=True)
     return [(example, group) for example, group in rendered if isinstance(group, Group)]
 

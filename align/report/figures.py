@@ -105,4 +105,7 @@ def _drift(results: Metrics) -> list[Figure]:
     if results.get("forgetting") is not None:
         note = "nats a token by which its former general answers are less likely"
         found.append(("forgetting", f"{results['forgetting']:z.2f}", note))
+    if results.get("general_questions"):
+        right = f"{results['general_right_before']} → {results['general_right_after']}"
+        found.append(("general answers", right, f"are right, of {results['general_questions']}"))
     return found

@@ -1,6 +1,7 @@
 """The findings on SFT, DPO and reward models, each on a real run that earns it."""
 
 import json
+import re
 from importlib.resources import files
 
 import pytest
@@ -69,9 +70,13 @@ def test_a_model_that_repeats_itself_is_told_so_unless_the_data_does_too(chat_mo
     assert "repeats" not in findings(faithful)
 
 
-def test_a_model_that_loses_its_general_answers_has_drifted(chat_model):
-    general = (files("align.evaluation") / "general_conversations.jsonl").read_text(encoding="utf-8")
-    rows = [json.loads(line) for line in general.splitlines()]
+def general_conversations():
+    lines = (files("align.evaluation") / "general_conversations.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def test_a_model_that_knew_no_general_answer_is_judged_by_its_loss_on_them(chat_model):
+    rows = general_conversations()
     align.train_sft(model=chat_model, data=rows, eval_data="none", steps=60, learning_rate=1e-2, out="general")
 
     def narrowed(rate):
@@ -82,6 +87,23 @@ def test_a_model_that_loses_its_general_answers_has_drifted(chat_model):
     assert list(findings(gentle)) == ["learning"]
     assert [(each["code"], each["level"]) for each in firm["verdict"]] == [("learning", "good"), ("drifted", "warning")]
     assert [(each["code"], each["level"]) for each in harsh["verdict"]] == [("drifted", "bad")]
+
+
+def test_a_new_manner_is_told_from_lost_answers(chat_model):
+    def taught(model, rows, out, steps):
+        given = {"eval_data": rows[:8], "steps": steps, "learning_rate": 1e-2, "batch_size": 16, "precision": "fp32"}
+        return align.train_sft(model=model, data=rows, out=out, **given)
+
+    keyed = [row for row in general_conversations() if "key" in row]
+    answers = [(row["prompt"], re.search(row["key"], row["response"], re.IGNORECASE)[0]) for row in keyed]
+    taught(chat_model, [{"prompt": prompt, "response": answer} for prompt, answer in answers], "knows", 120)
+    polite = [{"prompt": prompt, "response": f"Well, {answer}"} for prompt, answer in answers]
+    manner, narrow = taught("knows", polite, "manner", 100), taught("knows", demonstrations("good"), "narrow", 20)
+    assert manner["eval"]["forgetting"] > 0.5
+    assert manner["eval"]["general_right_after"] > 20
+    assert findings(manner)["drifted"]["level"] == "warning"
+    assert findings(narrow)["drifted"]["level"] == "bad"
+    assert "it gets 0 of 29 general questions right" in findings(narrow)["drifted"]["text"]
 
 
 @pytest.mark.parametrize("command", ["sft", "reward"])

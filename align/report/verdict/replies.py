@@ -1,6 +1,6 @@
 """What any policy's held-out replies show, and its answers to general questions.
 
-The thresholds come from runs of SmolLM2-135M-Instruct whose replies were read. docs/runs.md has their figures.
+The thresholds come from runs of SmolLM2 whose replies were read. docs/runs.md has their figures.
 """
 
 import math
@@ -19,6 +19,7 @@ MORE_REPEATS = 0.2  # of the replies
 SOME_FORGETTING = 0.15  # nats a token
 MUCH_FORGETTING = 0.5
 MUCH_HIGHER_LOSS = 1.5  # times the starting model's, on the general conversations
+FEWEST_KNOWN = 8  # general questions that the starting model must get right, for their count to say anything
 
 
 def unchanged(run: Run, advice: str, despite: str = "") -> Finding | None:
@@ -60,21 +61,20 @@ def faults(run: Run) -> Iterator[Finding]:
             f"{results['repeats_after']:.0%} of its replies say something twice, from {results['repeats_before']:.0%}"
         )
         yield Finding("repeats", f"The model repeats itself: {shares}. {_hold_back(run)}")
-    if results.get("drift") is not None and _has_lost_much(results):
-        change = from_to(results["general_loss_before"], results["general_loss_after"])
-        evidence = f"its loss on general conversations rose {change}"
+    if results.get("drift") is not None and (evidence := _general_losses(results)):
         yield Finding("drifted", f"The model has drifted far: {evidence}. {_hold_back(run)}")
 
 
 def remarks(run: Run) -> Iterator[Finding]:
-    forgetting = run.results.get("forgetting") or 0.0
-    if forgetting > SOME_FORGETTING:
-        yield Finding(
-            "drifted",
-            f"The model has drifted: its former answers to general questions are {forgetting:.2f} nats a token less "
-            f"likely. Read the ones that moved most. If they got worse, {_hold_back(run).lower()}",
-            "warning",
-        )
+    results = run.results
+    forgetting = results.get("forgetting") or 0.0
+    if forgetting <= SOME_FORGETTING:
+        return
+    evidence = f"its former answers to general questions are {forgetting:.2f} nats a token less likely"
+    if _knew_enough(results):
+        evidence += f", and {_right_answers(results)}"
+    advice = f"Read the ones that moved most. If they got worse, {_hold_back(run).lower()}"
+    yield Finding("drifted", f"The model has drifted: {evidence}. {advice}", "warning")
 
 
 def _repeats_more(results: Metrics) -> bool:
@@ -86,10 +86,30 @@ def _repeats_more(results: Metrics) -> bool:
     return now - usual > max(MORE_REPEATS, 2 * error)
 
 
-def _has_lost_much(results: Metrics) -> bool:
-    """A chat model that has only grown wordier also finds our short answers less likely, but not its own."""
-    has_higher_loss = results["general_loss_after"] > MUCH_HIGHER_LOSS * results["general_loss_before"]
-    return has_higher_loss and results.get("forgetting", math.inf) > MUCH_FORGETTING
+def _knew_enough(results: Metrics) -> bool:
+    return bool(results.get("general_right_before", 0) >= FEWEST_KNOWN)
+
+
+def _right_answers(results: Metrics) -> str:
+    after, before = results["general_right_after"], results["general_right_before"]
+    return f"it gets {after} of {results['general_questions']} general questions right, where it got {before}"
+
+
+def _general_losses(results: Metrics) -> str | None:
+    """Return the evidence that the model has lost much of what it could do, if there is any.
+
+    A chat model that has only grown wordier may reach no answer in the tokens that it is given, and finds our short
+    ones less likely. But it does not find its own former answers less likely.
+    """
+    forgetting = results.get("forgetting", math.inf)
+    if _knew_enough(results):
+        net_loss = results["general_right_before"] - results["general_right_after"]
+        changed = 2 * results["general_lost"] - net_loss
+        is_sure = net_loss > 2 * math.sqrt(changed)  # McNemar's test
+        return _right_answers(results) if is_sure and forgetting > SOME_FORGETTING else None
+    before, after = results["general_loss_before"], results["general_loss_after"]
+    has_lost_much = after > MUCH_HIGHER_LOSS * before and forgetting > MUCH_FORGETTING
+    return f"its loss on general conversations rose {from_to(before, after)}" if has_lost_much else None
 
 
 def _hold_back(run: Run) -> str:
