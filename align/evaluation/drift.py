@@ -13,7 +13,7 @@ from importlib.resources import files
 
 from align import lm, rl
 from align.data import Prompt, Renderer
-from align.records import Example, Group, Metrics
+from align.records import Example, Group, Metrics, last_said
 from align.rollouts.metrics import by_token
 from align.rollouts.sampling import Replies, draw_replies
 
@@ -67,7 +67,7 @@ def _marks(prompts: list[Prompt], answers: Replies) -> list[bool]:
     """Return whether each answer to a question that has a key is right."""
     keys = (prompt.example.columns["key"] for prompt in prompts)
     return [
-        bool(re.search(rf"\b({key})\b", answer.reply, re.IGNORECASE))
+        bool(re.search(rf"\b({key})\b", last_said(answer.reply, "assistant"), re.IGNORECASE))
         for key, answer in zip(keys, answers.responses, strict=True)
         if key is not None
     ]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class ShardFolder:
         import torch.distributed.checkpoint as dcp
 
         self.folder = folder
-        self._reader: Any = dcp.HuggingFaceStorageReader(str(folder))
+        self._reader = cast(Any, dcp.HuggingFaceStorageReader(str(folder)))
         try:
             self._metadata = self._reader.read_metadata()
         except Exception as error:

@@ -79,7 +79,7 @@ def matrices_as_stored(wanted: Any) -> Iterator[set[Any]]:
 
     def unless_a_matrix(tensor: Any, device: Any = None, dtype: Any = None) -> Any:
         tensor = tensor[...]
-        if dtype == wanted and tensor.is_floating_point():
+        if wanted is not None and dtype == wanted and tensor.is_floating_point():
             stored_dtypes.add(tensor.dtype)
             if tensor.ndim > 1:
                 return tensor

@@ -11,14 +11,14 @@ from typing import Any
 
 from workloads import ROOT
 
-PEERS = ("trl==1.21.0", "peft", "stable-baselines3==2.9.2", "sb3-contrib")
+PEERS = ("trl==1.21.0", "peft", "bitsandbytes", "stable-baselines3==2.9.2", "sb3-contrib")
 TRL_WITH_PPO = "trl==1.12.0"
 HERE = Path(__file__).parent
 
 
-def execute(*command: object, path: Path | None = None) -> dict[str, Any]:
+def execute(*command: object, path: Path | None = None, **variables: str) -> dict[str, Any]:
     """The `whole` time and `peak` GiB of a command, and the JSON on its last line, if there is any."""
-    environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
+    environment = os.environ | variables | ({"PYTHONPATH": str(path)} if path else {})
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=environment)
@@ -35,10 +35,12 @@ def execute(*command: object, path: Path | None = None) -> dict[str, Any]:
 def peer(folder: Path, script: str, *arguments: object, with_ppo: bool = False) -> dict[str, Any]:
     """In the peers' own environment, which is made if needed."""
     python, older = folder / "bin" / "python", folder / "trl112"
-    if not older.exists():
+    stamp = folder / "installed"
+    if not stamp.exists() or stamp.read_text(encoding="utf-8") != str(PEERS):
         execute(sys.executable, "-m", "venv", folder)
         execute(python, "-m", "pip", "install", "--constraint", ROOT / "scripts" / "constraints.txt", "torch", *PEERS)
         execute(python, "-m", "pip", "install", "--no-deps", "--target", older, TRL_WITH_PPO)
+        stamp.write_text(str(PEERS), encoding="utf-8")
     return execute(python, HERE / script, *arguments, path=older if with_ppo else None)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import versions
 from children import HERE, execute, peer, print_row
-from workloads import AGENTS, HYBRID, PREPARING, ROOT, SETS, TRAINING, USING, WIDE, job, recipe
+from workloads import AGENTS, HYBRID, LARGE, PREPARING, ROOT, SETS, TRAINING, USING, WIDE, job, recipe
 
 # The peers' fastest on two cores. Elsewhere that is a batch of 1, which has no padding, and one thread.
 PEER_BATCH = {
@@ -28,9 +28,11 @@ PEER_BATCH = {
     "score": 8,
     "eval": 8,
 }
+PEER_BATCH |= {name: PEER_BATCH.get(chat, 1) for name, (chat, _) in LARGE.items()}
 PEER_BATCH |= dict.fromkeys(("pythia-70m", "gpt2", "fp32", "lora", "batch-128"), 2)
 SB3_THREADS = {"dqn-cartpole": 2, "sac-pendulum": 2, "td3-pendulum": 2}
-OTHERS = ("agreement", "methods", "race")
+PEAKS = ("8b", "shards")
+OTHERS = ("agreement", "methods", "race", *PEAKS)
 
 # The prototype fixes bf16 in a default argument.
 SKETCH = (
@@ -159,7 +161,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--against", type=Path, help="time another checkout of align, in place of the peers")
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--sketch", type=Path, help="also time the engine's prototype, from this folder")
-    parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "bench", help="where methods and race keep theirs")
+    parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "bench", help="where long workloads keep files")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"there is no workload {unknown.pop()}")
@@ -181,7 +183,7 @@ def main() -> None:
         os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, the peer would fetch some
     tables = [
         (
-            (*TRAINING, *HYBRID),
+            (*TRAINING, *HYBRID, *LARGE),
             training,
             ["Estimate, GiB", "Share of the matrix rate", *["Prototype, s"] * bool(arguments.sketch)],
         ),
@@ -203,6 +205,9 @@ def main() -> None:
                 print_row(f"`{name}`", *measure(name, asked, facts, Path(folder), arguments))
                 print(f"{name}: {work['precision']}, at most {facts['rate'] / 1e9:.0f} GFLOP/s", file=sys.stderr)
     for name in (name for name in arguments.workloads if name in OTHERS):
+        if name in PEAKS:
+            subprocess.run([sys.executable, HERE / "peaks.py", name, arguments.runs], check=True)
+            continue
         script, *rest = ["agreement.py"] if name == "agreement" else ["sentiment.py", name, arguments.runs]
         if name != "methods":
             peer(arguments.peers, "workloads.py")  # makes the environment

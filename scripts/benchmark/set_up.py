@@ -19,8 +19,9 @@ from typing import Any
 import torch
 import transformers
 import yaml
-from workloads import HYBRID, PREPARING, ROOT, USING, WIDE, recipe
+from workloads import HYBRID, LARGE, PREPARING, ROOT, USING, WIDE, recipe
 
+import align
 from align.options.shared import DeviceOptions
 from align.system.hardware import Hardware
 from align.system.products import product
@@ -40,6 +41,13 @@ def write_reward_model(name: str, folder: Path) -> None:
     kind = transformers.AutoModelForSequenceClassification
     kind.from_pretrained(name, num_labels=1, pad_token_id=tokenizer.pad_token_id).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def write_reward_adapter(work: Row, folder: Path) -> None:
+    """Train one for a step, on a pair of a few tokens. As an adapter, it shares the policy's weights."""
+    given = {name: work[name] for name in ("model", "lora_rank", "load_in_4bit") if name in work}
+    pair = {"prompt": "Hello", "chosen": "Hello!", "rejected": "No."}
+    align.train_reward(**given, data=[pair], eval_data="none", steps=1, batch_size=1, out=folder)
 
 
 def write_hybrid(name: str, folder: Path) -> Path:
@@ -142,13 +150,16 @@ def main(workload: str, data: str, name: str, *changes: str) -> None:
         recipe(workload) | {k: yaml.safe_load(v) for k, v in (each.split("=") for each in changes)},
     )
     hardware = Hardware.of(DeviceOptions(precision=work.get("precision", "auto")))
-    peers = {"precision": "bf16" if hardware.dtype == torch.bfloat16 else "fp32"}
+    peers = {"precision": hardware.precision}
     if data in tiny.REAL_SHAPES:
         work["model"] = str(tiny.write_real_shape(folder / "model", data))
     if workload in HYBRID:
         work["model"] = str(write_hybrid(work["model"], folder / "hybrid"))
     if work["command"] == "ppo" or workload in USING:
-        write_reward_model(work["model"], folder / "reward")
+        if workload in LARGE:
+            write_reward_adapter(work, folder / "reward")
+        else:
+            write_reward_model(work["model"], folder / "reward")
         work |= {"reward": str(folder / "reward")} if work["command"] == "ppo" else {}
     wanted = (PREPARING | {name: rows for name, (_, rows) in USING.items()}).get(
         workload, work["batch_size"] * work["steps"]

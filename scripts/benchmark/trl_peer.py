@@ -37,14 +37,34 @@ def build(folder: Path, micro: int, **changes: Any) -> Any:
     side = "left" if command in ("ppo", "grpo") else "right"
     tokenizer = transformers.AutoTokenizer.from_pretrained(work["model"], padding_side=side)
     tokenizer.pad_token = "<empty_output>" if "<empty_output>" in tokenizer.get_vocab() else tokenizer.eos_token
-    frozen = torch.bfloat16 if work["precision"] == "bf16" else torch.float32
+    frozen = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[work["precision"]]
+    rank = work.get("lora_rank")
+    trained = frozen if rank else torch.float32
+    stored = {}
+    if work.get("load_in_4bit"):
+        stored["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=frozen
+        )
 
-    def policy(dtype: torch.dtype = torch.float32) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype)
+    def adapter(**settings: Any) -> Any:
+        return peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear", **settings)
 
-    def scorer(dtype: torch.dtype = torch.float32) -> Any:
-        kind, name = transformers.AutoModelForSequenceClassification, work.get("reward", work["model"])
-        return kind.from_pretrained(name, num_labels=1, dtype=dtype, pad_token_id=tokenizer.pad_token_id)
+    def trainable(model: Any) -> Any:
+        """On a CPU, bitsandbytes would rearrange its weights for sampling, and their gradients would then be wrong."""
+        for layer in model.modules():
+            layer.support_avx512bf16_for_cpu = False
+        return model
+
+    def policy(dtype: torch.dtype = trained) -> Any:
+        return trainable(transformers.AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype, **stored))
+
+    def frozen_scorer(dtype: torch.dtype) -> Any:
+        kind = transformers.AutoModelForSequenceClassification
+        name = work["model"] if rank else work.get("reward", work["model"])  # TRL cannot share a trunk
+        return kind.from_pretrained(name, num_labels=1, dtype=dtype, pad_token_id=tokenizer.pad_token_id, **stored)
+
+    def scorer() -> Any:
+        return trainable(frozen_scorer(trained))
 
     def prompt_ids(row: dict[str, Any]) -> dict[str, Any]:
         if isinstance(row["prompt"], str):
@@ -59,6 +79,7 @@ def build(folder: Path, micro: int, **changes: Any) -> Any:
         "gradient_accumulation_steps": rows // min(micro, rows),
         "learning_rate": float(work["learning_rate"]),
         "bf16": work["precision"] == "bf16",
+        "fp16": work["precision"] == "fp16",
         "use_cpu": not torch.cuda.is_available(),
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
@@ -85,17 +106,20 @@ def build(folder: Path, micro: int, **changes: Any) -> Any:
         dataset = dataset.map(prompt_ids, remove_columns=["prompt"])
         models = {
             "model": policy(),
-            "ref_model": policy(frozen),
-            "reward_model": scorer(frozen),
-            "value_model": scorer(),
+            "ref_model": None if rank else policy(frozen),
+            "reward_model": frozen_scorer(frozen),
+            "value_model": peft.get_peft_model(scorer(), adapter(task_type="SEQ_CLS")).base_model.model
+            if rank
+            else scorer(),
+            "peft_config": adapter(task_type="CAUSAL_LM") if rank else None,
         }
         return lambda **parts: PPOTrainer(
             config, tokenizer, train_dataset=dataset, eval_dataset=dataset, **models, **parts
         )
 
     options["max_steps"], given = work["steps"], {"processing_class": tokenizer, "train_dataset": dataset}
-    if rank := work.get("lora_rank"):
-        given["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear")
+    if rank:
+        given["peft_config"] = adapter()
     if command == "grpo":
         options |= {
             "num_generations": work["group_size"],
@@ -105,7 +129,7 @@ def build(folder: Path, micro: int, **changes: Any) -> Any:
         given["reward_funcs"] = lambda completions, **_: [float(len(turns[0]["content"])) for turns in completions]
     else:
         options["max_length"] = work["max_length"]
-    if command == "dpo":
+    if command == "dpo" and not rank:
         given["ref_model"] = policy(frozen)
     name, model = "Reward" if command == "reward" else command.upper(), scorer() if command == "reward" else policy()
     return lambda **parts: getattr(trl, f"{name}Trainer")(

@@ -37,6 +37,15 @@ WIDE: dict[str, tuple[str, dict[str, Any]]] = {
         {"batch_size": 2, "group_size": 4, "max_new_tokens": 512, "max_length": 768, "steps": 2},
     ),
 }
+
+# The -chat recipes with LoRA on a larger model, under a limit on memory. PPO's reward model is an adapter too.
+_LORA = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "lora_rank": 16, "steps": 2}
+_FORMS = {"lora": _LORA | {"max_memory": 5.5}, "4bit": _LORA | {"max_memory": 3.5, "load_in_4bit": True}}
+LARGE = {
+    f"{command}-{form}": (f"{command}-chat", changes)
+    for form, changes in _FORMS.items()
+    for command in ("sft", "dpo", "grpo", "ppo")
+}
 SETS = {
     "training": TRAINING,
     "hybrid": (*HYBRID,),
@@ -44,11 +53,12 @@ SETS = {
     "preparing": (*PREPARING,),
     "wide": (*WIDE,),
     "using": (*USING,),
+    "large": (*LARGE,),
 }
 
 
 def recipe(workload: str) -> dict[str, Any]:
-    name, changes = WIDE.get(workload, (HYBRID.get(workload, workload), {}))
+    name, changes = (WIDE | LARGE).get(workload, (HYBRID.get(workload, workload), {}))
     if workload in (*PREPARING, *USING):
         name = "ppo-chat" if workload.startswith("sample") else "reward-chat"
     return yaml.safe_load((ROOT / "recipes" / "bench" / f"{name}.yaml").read_bytes()) | changes

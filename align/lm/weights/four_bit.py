@@ -42,7 +42,8 @@ class FourBitLinear(nn.Linear):
         weight = layer.weight.data.to(device, dtype)
         matrix = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
         quantise = optional.bitsandbytes().functional.quantize_4bit
-        return cls(*quantise(matrix, quant_type="nf4", compress_statistics=True), layer.bias)
+        packed, state = quantise(matrix, quant_type="nf4", compress_statistics=True)
+        return cls(packed, state, layer.bias)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

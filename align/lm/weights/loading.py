@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -129,7 +128,7 @@ def open_stock(kind: Any, pretrained: Pretrained, dtype: torch.dtype, **options:
     elif method:
         optional.bitsandbytes()
         options["device_map"] = {"": "cpu"}
-    with loading(pretrained.name), nullcontext(set()) if method else matrices_as_stored(dtype) as stored_dtypes:
+    with loading(pretrained.name), matrices_as_stored(None if method else dtype) as stored_dtypes:
         stock, report = kind.from_pretrained(
             pretrained.source,
             dtype=dtype,

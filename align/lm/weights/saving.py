@@ -109,7 +109,7 @@ class _SavedValues:
         model = optimiser.model
         self._trunk = model.trunk
         masters = optimiser.weights()
-        self._masters = {model.get_parameter(name): master for name, master in masters.items()}
+        self._masters: dict[Tensor, Tensor] = {model.get_parameter(name): master for name, master in masters.items()}
         self._updates: dict[Tensor, list[Any]] = {}
         self._in_files: dict[Tensor, Tensor] = {}
         self._extra_rows: dict[Tensor, int] = {}

@@ -59,7 +59,7 @@ def _name_files(drafts: list[Path], folder: Path) -> None:
     if len(drafts) == 1:
         drafts[0].rename(folder / SAFE_WEIGHTS_NAME)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     total_size = 0
     for number, draft in enumerate(drafts, 1):
         file = draft.rename(folder / f"model-{number:05d}-of-{len(drafts):05d}.safetensors")
