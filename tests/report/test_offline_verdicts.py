@@ -1,6 +1,7 @@
 """The findings on SFT, DPO and reward models, each on a real run that earns it."""
 
 import json
+import random
 import re
 from importlib.resources import files
 
@@ -68,6 +69,19 @@ def test_a_model_that_repeats_itself_is_told_so_unless_the_data_does_too(chat_mo
     faithful = align.train_sft(eval_data=demonstrations(looping, range(60, 80)), out="faithful", **given)
     assert faithful["eval"]["repeats_after"] > 0.5
     assert "repeats" not in findings(faithful)
+
+
+def test_a_live_run_on_noisy_labels_is_judged_by_its_validation_loss(chat_model, live, capsys):
+    dice = random.Random(0)
+    rows = [
+        row | {"chosen": row["rejected"], "rejected": row["chosen"]} if dice.random() < 0.3 else row
+        for row in tiny.pairs(1500)
+    ]
+    given = {"steps": 24, "batch_size": 4, "eval_every": 4, "learning_rate": 1e-3, "eval_fraction": 0.6}
+    align.train_reward(model=chat_model, data=rows, precision="fp32", **given)
+    said = capsys.readouterr().err
+    assert "Learning: the validation loss has fallen from 0.693" in said
+    assert "Not learning" not in said
 
 
 def general_conversations():

@@ -95,9 +95,22 @@ def _progress_in_training(run: Run, advice: str) -> Finding:
         return unchanged(run, TRAIN_MORE, despite=fell) or learning(f"{fell}.")
     if _is_fitted(run):
         return _fitted(_training_loss(run))
+    if _validation_has_fallen(run):  # on noisy labels, a batch's loss shows it far later
+        return learning(f"the validation loss has fallen {from_to(start['eval_loss'], validated[-1])}.")
     if loss.has_risen:
         return worse(f"the training loss has risen {from_to(loss.early, loss.late)}. Lower --learning-rate.")
     return _no_sure_gain(run, "the training loss has not fallen by more than its noise", advice)
+
+
+def _validation_has_fallen(run: Run) -> bool:
+    """Whether it has at some step been surely below the start's, and is still below it."""
+    start = run.summary.get("start", {})
+    losses, errors = run.values("eval_loss"), run.values("eval_loss_error")
+    if not losses or len(errors) != len(losses) or start.get("eval_loss_error") is None:
+        return False
+    gains = [start["eval_loss"] - loss for loss in losses]
+    noise = [math.hypot(start["eval_loss_error"], error) for error in errors]
+    return gains[-1] > 0 and any(gain > SURE_LIVE * each for gain, each in zip(gains, noise, strict=True))
 
 
 def remarks(run: Run) -> Iterator[Finding]:
