@@ -118,7 +118,9 @@ def _evaluate_policy(pretrained: Pretrained, options: EvalOptions, summary: Metr
         _validation, prompts = data.split_held_out(prompts)
     judges = load_any_judges(options, hardware, [prompt.example for prompt in prompts])
     policy = lm.load_policy(pretrained, hardware)
-    before = lm.load_policy(reference, replace(hardware, in_4bit=policy.trunk.hardware.in_4bit))
+    if options.reference is None:  # the run began from these weights as it loaded them
+        hardware = replace(hardware, in_4bit=policy.trunk.hardware.in_4bit)
+    before = lm.load_policy(reference, hardware)
     policy.temperature = before.temperature = options.temperature
     size = options.eval_size or DEFAULT_REPLIES
     key = (options.seed, "evaluation", 0)

@@ -15,6 +15,8 @@ from align.system.torch_private import cpu_has_fast_bf16
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_capped: set[torch.device] = set()
+
 
 class HardwareOptions(Protocol):
     """The options that say where and how to run."""
@@ -75,6 +77,16 @@ class Hardware:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
         return host_memory() // processes.on_this_machine()
+
+
+def cap_gpu_memory(device: torch.device, most: float | None) -> None:
+    """Hold torch's allocator, which keeps all that it has ever used, to so many bytes. None lifts an earlier cap."""
+    if device.type == "cuda" and most is not None:
+        torch.cuda.set_per_process_memory_fraction(most / torch.cuda.mem_get_info(device)[1], device.index)
+        _capped.add(device)
+    elif device in _capped:
+        torch.cuda.set_per_process_memory_fraction(1.0, device.index)
+        _capped.remove(device)
 
 
 @contextmanager

@@ -67,6 +67,7 @@ class Estimator:
         self.reward_models = [(each, ModelSize.of(each)) for each in found]
         self.in_fp32: set[str] = set()  # the names of the models that have turned out to need it
         self.longest: int | None = None  # the most tokens in a prompt and its reply, once the data has been read
+        self._runs_on: dict[tuple[str, Hardware, bool], Hardware] = {}  # finding a model's lineage reads its files
 
     def hardware(self, options: Offline | Online) -> Hardware:
         """Return what the trained model will run on."""
@@ -79,7 +80,10 @@ class Estimator:
     def _hardware_for(self, model: Pretrained, hardware: Hardware, trained_whole: bool) -> Hardware:
         if model.name in self.in_fp32 and hardware.auto_precision:
             hardware = replace(hardware, dtype=torch.float32)
-        return lineage(model, hardware, trained_whole).hardware
+        key = model.name, hardware, trained_whole
+        if key not in self._runs_on:
+            self._runs_on[key] = lineage(model, hardware, trained_whole).hardware
+        return self._runs_on[key]
 
     def estimate(self, options: Offline | Online, hardware: Hardware, process_count: int) -> Estimate:
         itemsize = hardware.dtype.itemsize

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from align.errors import UserError
 from align.lm.backends import backend_for
 from align.options import as_recipe
@@ -17,7 +15,7 @@ from align.options.shared import listed
 from align.options.training import Offline, Online
 from align.system import processes
 from align.system.files import folder_bytes
-from align.system.hardware import Hardware
+from align.system.hardware import Hardware, cap_gpu_memory
 from align.system.limits import free_disk, host_memory
 from align.system.optional import require_bitsandbytes
 from align.system.terminal import say
@@ -107,10 +105,7 @@ class Planner:
         needed = self.check(longest)
         if economies := self._economies(needed.hardware):
             say(f"To fit in {self.limit / GIB:.1f} GiB, the run takes {', '.join(economies)}. Its result is the same.")
-        device = needed.hardware.device
-        if self.options.max_memory and device.type == "cuda":  # or torch would keep all that it has ever used
-            allowed = max(0.0, self.limit - needed.held["runtime"]) / torch.cuda.mem_get_info(device)[1]
-            torch.cuda.set_per_process_memory_fraction(allowed, device.index)
+        cap_gpu_memory(needed.hardware.device, self.limit - needed.held["runtime"] if self.options.max_memory else None)
 
         def with_fp32(model: str) -> Hardware:
             self.estimator.in_fp32.add(model)

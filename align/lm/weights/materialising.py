@@ -99,7 +99,6 @@ class _InFiles:
     def _restore(self, *_: Any) -> None:
         for place in self._places:
             setattr(place.module, place.name, place.weight)
-            self._files.release(place.weight)
 
     def materialise(self) -> None:
         for hook in self._hooks:
