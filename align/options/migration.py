@@ -46,6 +46,9 @@ def migrate_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
         options.setdefault("epochs", None if options.get("steps") else 1.0)
     if options.get("command") in (*_OFFLINE, *_ONLINE):
         options.setdefault("load_in_4bit", False)
+        options.setdefault("max_memory", None)
+    if options.get("command") in (*_OFFLINE, *_ONLINE, "agent"):
+        options.setdefault("keep_checkpoint", True)
     if options.get("command") == "dpo":
         options.setdefault("nll_coef", 0.0)
     if options.get("command") in _ONLINE:

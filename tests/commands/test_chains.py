@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import weakref
 from pathlib import Path
@@ -141,7 +142,8 @@ def test_a_dry_run_sizes_every_stage_that_trains_and_writes_nothing(recipe, caps
     assert (
         main(["run", "helpful-lora-24gb", "--model=large", "--data=pairs.jsonl", "--precision=bf16", "--dry-run"]) == 0
     )
-    assert capsys.readouterr().out.count("frozen weights                       14.2 GiB") == 2  # one shared copy
+    frozen = re.findall(r"frozen weights +(\S+) GiB", capsys.readouterr().out)
+    assert frozen == ["13.2", "14.2"]  # one shared copy, of which a reward model needs no output layer
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_chains() if name != "quickstart"])

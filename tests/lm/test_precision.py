@@ -5,7 +5,6 @@ import torch
 import transformers
 
 from align import UserError, lm
-from align.options import GRPOOptions
 from align.records import Group, Reply
 from align.system import hardware
 from align.trainers import memory
@@ -74,7 +73,7 @@ def test_a_run_is_estimated_again_when_a_model_moves_to_fp32(moved, base_model, 
     monkeypatch.setattr(hardware, "cpu_has_fast_bf16", lambda: True)
     large = write_with_large_scores(tmp_path / "large", 5, 3000, labels=["score"] if moved == "reward" else None)
     given = {"model": base_model, "precision": "auto", "micro_tokens": 64} | {moved: large}
-    in_bf16 = memory.Planner(GRPOOptions(**tiny.online(**given))).best_fit().total
+    in_bf16 = tiny.trainer("grpo", **given | {"precision": "bf16"}).planner.best_fit(limit=1).total
     monkeypatch.setattr(hardware.Hardware, "memory", lambda _: (in_bf16 + 1) / memory.TOLERANCE)
     assert tiny.trainer("grpo", **given | {"precision": "bf16"}).step()["rejected"] == 0
     with pytest.raises(UserError, match="does not fit"):

@@ -21,6 +21,7 @@ from align.options import (
     SFTOptions,
     resolve,
 )
+from align.options.stored import product_folder
 from align.report import review
 from align.trainers import DPOTrainer, GRPOTrainer, PPOTrainer, RewardTrainer, RLOOTrainer, SFTTrainer
 from tests import tiny
@@ -94,7 +95,7 @@ def results(folder):
         for line in tiny.read_rows(folder / "metrics.jsonl")
     ]
     samples = (folder / "samples.jsonl").read_bytes() if (folder / "samples.jsonl").exists() else None
-    return lines, samples, next(folder.glob("model/*.safetensors")).read_bytes()
+    return lines, samples, next(product_folder(folder).glob("*.safetensors")).read_bytes()
 
 
 def snapshot(folder):

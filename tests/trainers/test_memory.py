@@ -121,9 +121,8 @@ def test_what_is_given_up_to_fit_is_said_and_leaves_the_result_unchanged(chat_mo
     options = {"max_new_tokens": 40, "batch_size": 48, "lora_rank": 2}
     roomy = tiny.trainer("ppo", chat_model, **options)
     assert "To fit" not in capsys.readouterr().err
-    needed = roomy.planner.best_fit()
     monkeypatch.setattr(memory, "HEADROOM", 1.0)
-    limit = sum(needed.held.values()) + max(needed.passes / 24, needed.loading_or_saving)
+    limit = roomy.planner.best_fit(limit=1).total + 1000
     tight = tiny.trainer("ppo", chat_model, **options, max_memory=limit / GIB)
     said = capsys.readouterr().err
     for words in ("passes of", "gradient checkpointing", "sampling in waves of"):
@@ -133,7 +132,9 @@ def test_what_is_given_up_to_fit_is_said_and_leaves_the_result_unchanged(chat_mo
     monkeypatch.setattr(sampler, "_sample_with_cache", lambda *given: waves.append(given[2]) or sample_wave(*given))
     found = tight.step()
     assert len(waves) > 1
-    assert found == pytest.approx(roomy.step(), abs=1e-4)
+    expected = roomy.step()
+    assert [row["response"] for row in found.pop("samples")] == [row["response"] for row in expected.pop("samples")]
+    assert found == pytest.approx(expected, abs=1e-4)
     torch.testing.assert_close(tiny.moments(tight.optimiser), tiny.moments(roomy.optimiser), atol=1e-6, rtol=1e-4)
 
 
