@@ -30,6 +30,7 @@ from align.system.terminal import say
 from align.system.transformers_private import forget_stored_form, matrices_as_stored
 
 ONE_OUTPUT = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True}
+WORTH_A_COLLECTION = 2e8  # weights. A garbage collection takes a fifth of a second
 
 
 def load_policy(pretrained: Pretrained, hardware: Hardware, trainable: bool = False, rank: int | None = None) -> Model:
@@ -152,6 +153,8 @@ def _load_stock(kind: Any, parts: Lineage, trained_whole: bool, **options: Any) 
     dtype = torch.float32 if trained_whole else hardware.dtype
     opened = open_stock(kind, parts.base, dtype, **options)
     stock = opened.stock
+    if sum(weight.numel() for weight in stock.parameters()) > WORTH_A_COLLECTION:
+        gc.collect()  # a model's layers refer to themselves, so an earlier one may still be in memory
     with quietly():
         if hardware.in_4bit:
             layers = packed_layers(stock) if parts.base.is_in_4bit else layers_to_quantise(stock)
@@ -187,7 +190,6 @@ def _load_with_fp32_fallback(load: Callable[[Hardware], Model], hardware: Hardwa
         cause = f"its attention scores are too large for {hardware.precision}"
     say(f"{name} runs in fp32: {cause}.")
     del model  # so that the two copies are not held at once
-    gc.collect()
     return _load_with_fp32_fallback(load, hardware.in_fp32_for(name))
 
 

@@ -1,7 +1,9 @@
 """Weights are loaded and saved a tensor or a file at a time."""
 
+import gc
 import json
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
@@ -47,6 +49,19 @@ def test_a_files_pages_are_let_go_and_nothing_else_is_touched():
         MappedFiles().release(tensor)
     assert resident() < 2**21
     assert mapped.sum() == own.sum() == 2**22
+
+
+def test_a_model_that_is_done_with_goes_before_the_next_is_loaded(chat_model, monkeypatch):
+    monkeypatch.setattr("align.lm.weights.loading.WORTH_A_COLLECTION", 0)
+    gc.disable()
+    try:
+        trainer = tiny.trainer("sft", chat_model, lora_rank=2, precision="bf16")
+        earlier = weakref.ref(trainer.policy.trunk.layers()[0].mlp.up_proj.base_layer.weight)
+        del trainer
+        tiny.policy(chat_model)
+    finally:
+        gc.enable()
+    assert earlier() is None
 
 
 def test_a_model_to_be_sharded_runs_from_its_files_until_a_layer_is_taken():
